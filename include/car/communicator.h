@@ -1,0 +1,106 @@
+// One rank's end of a group. docs/operators.md states what results and failures look like.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "car/errors.h"
+#include "car/store.h"
+#include "car/types.h"
+
+namespace car {
+
+/// `device.type`, `maxBytes`, `deterministic` and `transport` must be the same on all ranks.
+struct Options {
+  Device device{};
+  /// The longest wait for a peer.
+  std::chrono::duration<double> timeout = std::chrono::seconds(600);
+  /// Messages above it go to NCCL, where there is one.
+  std::optional<size_t> maxBytes{};
+  /// Reduce in rank order on the NCCL route too.
+  bool deterministic = false;
+  Transport transport = Transport::kAuto;
+  /// Whether to load NCCL if the process has not.
+  bool loadNccl = true;
+  /// Polled during long waits on the host, by the thread that waits. Return true to end the wait
+  /// with `Interrupted`.
+  std::function<bool()> interrupted{};
+};
+
+struct Plan {
+  Route route = Route::kCustom;
+  Algorithm algorithm = Algorithm::kOneShot;
+  /// Payload that one rank sends.
+  uint64_t wireBytes = 0;
+  std::string reason;
+};
+
+struct Stats {
+  struct Traffic {
+    uint64_t calls = 0;
+    uint64_t bytes = 0;
+  };
+
+  /// As issued from the host: a captured call counts once, however often it is replayed.
+  Traffic custom;
+  Traffic nccl;
+  size_t workspaceBytes = 0;
+};
+
+/// All ranks issue their calls in one order. Any thread may call any method.
+class Communicator {
+ public:
+  /// Collective. Succeeds, falls back or throws on all ranks together.
+  Communicator(Store& store, int rank, int worldSize, const Options& options = {});
+
+  /// Takes the place of this rank's constructor call, and makes the peers' throw with `reason`.
+  static void decline(Store& store, int rank, const std::string& reason);
+
+  /// Closes.
+  ~Communicator();
+
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+
+  int rank() const;
+  int worldSize() const;
+  Device device() const;
+
+  /// Collective. `output` has the shape and dtype of `input`, and is either the same tensor or
+  /// apart from it. On a GPU the call is queued on `stream`, which may be capturing. The stream of
+  /// the latest call must live until the next call, `check()` or `close()` has returned.
+  void allreduce(const TensorView& input, const TensorView& output,
+                 const AllreduceOptions& options = {}, Stream stream = nullptr);
+
+  /// What `allreduce` would do. Sends nothing.
+  Plan explain(const TensorView& input, const AllreduceOptions& options = {}) const;
+
+  Stats stats() const;
+
+  /// Collective, with one size on all ranks. Memory that peers read in place, valid for as long as
+  /// the pointer lives.
+  std::shared_ptr<void> allocate(size_t bytes);
+
+  /// Says that this rank skips a call that its peers may make, so that its next call cannot pair
+  /// with that one. `allreduce` does so itself when it refuses an argument.
+  void refuse(Stream stream = nullptr) noexcept;
+
+  /// Throws any failure. With `wait`, first waits for the queued calls, and for replays on `stream`.
+  void check(bool wait = true, Stream stream = nullptr);
+
+  /// Fails the communicator, which ends its waits, on the GPU and in other threads too.
+  void cancel() noexcept;
+
+  /// Local and idempotent. Waits as `check` does, but throws nothing except `Interrupted`.
+  void close(Stream stream = nullptr);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace car

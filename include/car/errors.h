@@ -1,0 +1,20 @@
+// What the library throws, besides std::invalid_argument for an argument that it refuses.
+#pragma once
+
+#include <stdexcept>
+
+namespace car {
+
+/// Set-up or a call failed. The message names the rank and the cause.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// `Options::interrupted` ended a wait.
+class Interrupted : public Error {
+ public:
+  Interrupted() : Error("a wait for a peer was interrupted") {}
+};
+
+}  // namespace car

@@ -1,0 +1,59 @@
+// The words of the API: element types, reductions, devices and tensors.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+
+struct CUstream_st;
+
+namespace car {
+
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64 };
+
+enum class ReduceOp : uint8_t { kSum, kAvg, kMax, kMin };
+
+enum class Algorithm : uint8_t { kAuto, kOneShot, kTwoShot, kNccl };
+
+enum class Route : uint8_t { kCustom, kNccl };
+
+enum class Transport : uint8_t { kAuto, kP2p, kNccl };
+
+enum class DeviceType : uint8_t { kCpu, kCuda };
+
+struct Device {
+  DeviceType type = DeviceType::kCpu;
+  /// The CUDA device's number in this process. Ignored on the CPU.
+  int index = 0;
+};
+
+/// A `cudaStream_t`. CPU communicators ignore it.
+using Stream = CUstream_st*;
+
+/// A borrowed tensor on the communicator's device. It may lie at any address.
+struct TensorView {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  std::span<const int64_t> sizes{};
+  /// In elements, none negative. Empty means row-major and dense.
+  std::span<const int64_t> strides{};
+};
+
+struct AllreduceOptions {
+  ReduceOp op = ReduceOp::kSum;
+  Algorithm algorithm = Algorithm::kAuto;
+  /// Added once. It has the input's dtype, and its shape or its last dimension's. It holds the
+  /// same values on every rank.
+  std::optional<TensorView> bias{};
+};
+
+/// The spellings that the torch operators use, such as "bfloat16" and "two_shot".
+std::string_view name(DType dtype);
+std::string_view name(ReduceOp op);
+std::string_view name(Algorithm algorithm);
+std::string_view name(Route route);
+std::string_view name(Transport transport);
+std::string_view name(DeviceType type);
+
+}  // namespace car

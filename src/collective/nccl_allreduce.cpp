@@ -1,0 +1,52 @@
+#include "collective/nccl_allreduce.h"
+
+#include <array>
+#include <memory>
+
+#include "compute/cuda_compute.h"
+#include "link/cuda_api.h"
+
+namespace car {
+namespace {
+
+// NCCL takes the message whole, since chunks would cost every rank speed for the sake of one whose
+// output is strided. That rank borrows a dense buffer for the length of the call.
+std::shared_ptr<std::byte> borrow(size_t bytes, Stream stream) {
+  void* data = nullptr;
+  checkCuda(cudaMallocAsync(&data, bytes, stream), "allocating a dense copy of a strided tensor");
+  return {static_cast<std::byte*>(data), [stream](std::byte* own) { cudaFreeAsync(own, stream); }};
+}
+
+}  // namespace
+
+void allreduceInNccl(const Allreduce& call, NcclExchange& exchange, const Scratch& scratch,
+                     Stream stream) {
+  const int64_t count = call.spec.count;
+  if (count == 0) {
+    return;
+  }
+  CudaCompute compute(stream);
+  const size_t bytes = count * elementBytes(call.spec.dtype);
+  std::shared_ptr<std::byte> borrowed;
+  std::byte* result = call.output.data;
+  if (!call.output.isFlat()) {
+    borrowed = bytes > scratch.bytes ? borrow(bytes, stream) : nullptr;
+    result = borrowed ? borrowed.get() : scratch.data;
+  }
+  if (!call.input.isFlat()) {
+    compute.pack(call.input, 0, count, result);
+  }
+  exchange.allreduce(call.input.isFlat() ? call.input.data : result, result, call.spec);
+  if (!call.output.isFlat()) {
+    compute.unpack(result, call.output, 0, count);
+  }
+  if (call.bias) {
+    const Allreduce addBias{call.output, call.output, call.bias, call.spec};
+    forEachChunk(addBias, scratch.bytes, compute, scratch, [&](const Chunk& chunk) {
+      compute.reduce(std::array<const std::byte*, 1>{chunk.input}, chunk.output, chunk.count,
+                     chunk.reduction);
+    });
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,12 @@
+// An allreduce in which NCCL does the arithmetic.
+#pragma once
+
+#include "collective/chunks.h"
+#include "exchange/nccl_exchange.h"
+
+namespace car {
+
+void allreduceInNccl(const Allreduce& call, NcclExchange& exchange, const Scratch& scratch,
+                     Stream stream);
+
+}  // namespace car

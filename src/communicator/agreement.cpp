@@ -1,0 +1,77 @@
+#include <cstdlib>
+#include <stdexcept>
+
+#include "communicator/engine.h"
+#include "format/text.h"
+#include "link/message.h"
+
+namespace car {
+namespace {
+
+// Rises with every change to what ranks send each other, in set-up or in calls.
+constexpr int kProtocolVersion = 1;
+
+using Settings = std::vector<std::pair<std::string, std::string>>;
+
+Settings settingsOf(const Options& options, int worldSize) {
+  return {{"the library's protocol version", concat(kProtocolVersion)},
+          {"world_size", concat(worldSize)},
+          {"the device type", concat(name(options.device.type))},
+          {"max_bytes", concat(options.maxBytes.value_or(kDefaultMaxBytes))},
+          {"deterministic", options.deterministic ? "true" : "false"},
+          {"transport", concat(name(options.transport))}};
+}
+
+bool wantsChecks() {
+  const char* value = std::getenv("MYLIB_CHECK");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+}  // namespace
+
+Agreement agree(Bootstrap& bootstrap, const Options& options) {
+  const Settings settings = settingsOf(options, bootstrap.worldSize());
+  MessageWriter card;
+  for (const auto& [setting, value] : settings) {
+    card.putText(value);
+  }
+  const auto cards = bootstrap.allGather(card.putText(hostId()).put(wantsChecks()).bytes());
+  std::vector<MessageReader> readers(cards.begin(), cards.end());
+  // Returns the first rank whose next text differs from rank 0's, or 0.
+  std::vector<std::string> texts(cards.size());
+  const auto dissenter = [&] {
+    std::ranges::transform(readers, texts.begin(), &MessageReader::getText);
+    const auto other = std::ranges::find_if(texts, [&](auto& text) { return text != texts[0]; });
+    return other == texts.end() ? 0 : other - texts.begin();
+  };
+
+  for (const auto& [setting, value] : settings) {
+    if (const auto peer = dissenter()) {
+      throw std::invalid_argument(concat("ranks disagree on ", setting, ": rank 0 has ", texts[0],
+                                         ", rank ", peer, " has ", texts[peer],
+                                         "; it must be the same on all"));
+    }
+  }
+  Agreement agreement{.topology = {.worldSize = bootstrap.worldSize(),
+                                   .device = options.device.type,
+                                   .deterministic = options.deterministic,
+                                   .maxBytes = options.maxBytes.value_or(kDefaultMaxBytes)},
+                      .transport = options.transport,
+                      .neighbours = nullptr};
+  if (const auto peer = dissenter()) {
+    agreement.topology.whyNoPeerMemory = concat("ranks 0 and ", peer, " are on different hosts");
+    for (MessageReader& reader : readers) {
+      agreement.checkCalls |= reader.get<bool>();
+    }
+    return agreement;
+  }
+  agreement.checkCalls = true;
+  try {
+    agreement.neighbours = std::make_unique<Neighbours>(bootstrap);
+  } catch (const Unavailable& error) {
+    agreement.topology.whyNoPeerMemory = error.what();
+  }
+  return agreement;
+}
+
+}  // namespace car

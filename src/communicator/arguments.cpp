@@ -1,0 +1,103 @@
+#include "communicator/arguments.h"
+
+#include <stdexcept>
+
+#include "format/text.h"
+
+namespace car {
+namespace {
+
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  throw std::invalid_argument(concat(parts...));
+}
+
+std::string shapeOf(std::span<const int64_t> sizes) {
+  std::string text;
+  for (const int64_t size : sizes) {
+    text += concat(text.empty() ? "" : ", ", size);
+  }
+  return "[" + text + "]";
+}
+
+int64_t countOf(const TensorView& view) {
+  uint64_t count = 1;
+  for (const int64_t size : view.sizes) {
+    count *= size;
+  }
+  return static_cast<int64_t>(count);
+}
+
+void checkBias(const TensorView& bias, const TensorView& input) {
+  if (bias.dtype != input.dtype) {
+    refuse("bias has dtype ", name(bias.dtype), "; convert it to the input's, ", name(input.dtype));
+  }
+  const auto lastDimension = input.sizes.last(std::min<size_t>(input.sizes.size(), 1));
+  if (!std::ranges::equal(bias.sizes, input.sizes) &&
+      !std::ranges::equal(bias.sizes, lastDimension)) {
+    refuse("bias has shape ", shapeOf(bias.sizes), "; it needs the input's shape, ",
+           shapeOf(input.sizes), ", or its last dimension's, ", shapeOf(lastDimension));
+  }
+}
+
+}  // namespace
+
+void checkMembership(int rank, int worldSize) {
+  if (worldSize < 1) {
+    refuse("world_size must be at least 1, not ", worldSize);
+  }
+  if (rank < 0 || rank >= worldSize) {
+    refuse("rank must be from 0 to ", worldSize - 1, ", not ", rank);
+  }
+}
+
+void checkOptions(const Options& options) {
+  if (!(options.timeout.count() > 0)) {
+    refuse("timeout must be positive, not ", options.timeout.count(), " s");
+  }
+  if (options.device.type == DeviceType::kCpu && options.transport != Transport::kAuto) {
+    refuse("transport '", name(options.transport), "' is for GPUs; on the CPU use 'auto'");
+  }
+}
+
+AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& options) {
+  if (options.op > ReduceOp::kMin || options.algorithm > Algorithm::kNccl) {
+    refuse("op or algorithm is not a value of its enumeration");
+  }
+  if (options.op == ReduceOp::kAvg && !isFloating(input.dtype)) {
+    refuse("op 'avg' needs a floating dtype, and input is ", name(input.dtype),
+           "; convert it, or use op='sum'");
+  }
+  if (options.bias) {
+    checkBias(*options.bias, input);
+  }
+  return {.count = countOf(input),
+          .dtype = input.dtype,
+          .op = options.op,
+          .algorithm = options.algorithm,
+          .biasCount = options.bias ? countOf(*options.bias) : 0};
+}
+
+Allreduce checkedAllreduce(const TensorView& input, const TensorView& output,
+                           const AllreduceOptions& options) {
+  Allreduce call{Layout(input, "input"), Layout(output, "output"), std::nullopt,
+                 checkedSpec(input, options)};
+  if (output.dtype != input.dtype || !std::ranges::equal(output.sizes, input.sizes)) {
+    refuse("output is ", name(output.dtype), " ", shapeOf(output.sizes),
+           "; it must be like input, ", name(input.dtype), " ", shapeOf(input.sizes));
+  }
+  const bool inPlace = call.output.sameElementsAs(call.input);
+  if (call.output.repeatsElements()) {
+    refuse(inPlace ? "input" : "output",
+           " has elements that share memory, so it cannot hold the result; clone it first");
+  }
+  if (!inPlace && call.output.overlaps(call.input)) {
+    refuse("output overlaps input; pass the same tensor for both, or separate ones");
+  }
+  if (options.bias && call.bias.emplace(*options.bias, "bias").overlaps(call.output)) {
+    refuse("bias overlaps the output; pass a copy of it");
+  }
+  return call;
+}
+
+}  // namespace car

@@ -1,0 +1,265 @@
+#include "car/communicator.h"
+
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
+
+#include "communicator/arguments.h"
+#include "communicator/engine.h"
+#include "link/posix.h"
+
+namespace car {
+namespace {
+
+// Keeps a count of watchdog ticks within 31 bits.
+constexpr Seconds kLongestTimeout = std::chrono::days(200);
+
+struct Counters {
+  std::atomic<uint64_t> calls{0};
+  std::atomic<uint64_t> bytes{0};
+};
+
+std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options) {
+  try {
+    checkOptions(options);
+    Agreement agreement = agree(bootstrap, options);
+    std::shared_ptr<Engine> engine = options.device.type == DeviceType::kCpu
+                                         ? makeCpuEngine(bootstrap, std::move(agreement))
+                                         : makeCudaEngine(bootstrap, std::move(agreement), options);
+    bootstrap.finish();
+    return engine;
+  } catch (const std::exception& error) {
+    bootstrap.abandon(error.what());
+    throw;
+  }
+}
+
+}  // namespace
+
+struct Communicator::Impl {
+  /// The right to use the engine. A signal handler may ask for it within a wait of its own thread.
+  class Turn {
+   public:
+    explicit Turn(Impl& impl) : impl_(impl), lock_(impl.turnMutex, std::try_to_lock) {
+      if (!lock_) {
+        for (Wait wait(impl.patience); !lock_.try_lock_for(kTick);) {
+          wait.expired();
+        }
+      }
+      nested_ = std::exchange(impl.busy, true);
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { impl_.busy = nested_; }
+
+    bool isNested() const { return nested_; }
+
+    std::shared_ptr<Engine> engine() const {
+      if (nested_) {
+        throw Error("the communicator was called from within one of its own waits");
+      }
+      return impl_.openEngine();
+    }
+
+   private:
+    Impl& impl_;
+    std::unique_lock<std::recursive_timed_mutex> lock_;
+    bool nested_ = false;
+  };
+
+  bool isForkedCopy() const { return generation != forkGeneration(); }
+
+  Turn takeTurn() {
+    throwIfForked();
+    return Turn(*this);
+  }
+
+  void throwIfForked() const {
+    if (isForkedCopy()) {
+      throw Error("a communicator cannot be used in a forked child; make a new one there");
+    }
+  }
+
+  std::shared_ptr<Engine> engineOrNull() {
+    const std::scoped_lock lock(engineMutex);
+    return engine;
+  }
+
+  std::shared_ptr<Engine> openEngine() {
+    auto found = engineOrNull();
+    if (!found) {
+      throw Error("the communicator is closed; make a new one");
+    }
+    return found;
+  }
+
+  /// A call that breaks off leaves this rank out of step with its peers for good.
+  template <class Body>
+  static auto failOnError(Engine& engine, const Body& body) {
+    engine.throwIfFailed();
+    try {
+      return body();
+    } catch (const Interrupted& error) {
+      engine.stop(error.what());
+      throw;
+    } catch (const Unavailable&) {
+      throw;
+    } catch (const Error& error) {
+      engine.stop(error.what());
+      throw;
+    }
+  }
+
+  int rank = 0;
+  Device device;
+  Topology topology;
+  Patience patience;
+  size_t workspaceBytes = 0;
+  int generation = forkGeneration();
+  Counters custom;
+  Counters nccl;
+
+  std::recursive_timed_mutex turnMutex;
+  bool busy = false;
+  std::mutex engineMutex;
+  /// Null once closed.
+  std::shared_ptr<Engine> engine;
+};
+
+Communicator::Communicator(Store& store, int rank, int worldSize, const Options& options)
+    : impl_(std::make_unique<Impl>()) {
+  checkMembership(rank, worldSize);
+  impl_->rank = rank;
+  impl_->device = options.device;
+  impl_->patience = {std::min(options.timeout, kLongestTimeout), options.interrupted};
+  Bootstrap bootstrap(store, rank, worldSize, impl_->patience);
+  impl_->engine = makeEngine(bootstrap, options);
+  impl_->topology = impl_->engine->topology();
+  impl_->workspaceBytes = impl_->engine->workspaceBytes();
+}
+
+void Communicator::decline(Store& store, int rank, const std::string& reason) {
+  Bootstrap(store, rank, rank + 1, {}).abandon(reason);
+}
+
+Communicator::~Communicator() {
+  if (impl_->isForkedCopy()) {
+    // Its threads and its GPU context stayed in the parent.
+    [[maybe_unused]] const Impl* leaked = impl_.release();
+    return;
+  }
+  try {
+    close();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // It is closed all the same.
+  }
+}
+
+int Communicator::rank() const {
+  return impl_->rank;
+}
+
+int Communicator::worldSize() const {
+  return impl_->topology.worldSize;
+}
+
+Device Communicator::device() const {
+  return impl_->device;
+}
+
+void Communicator::allreduce(const TensorView& input, const TensorView& output,
+                             const AllreduceOptions& options, Stream stream) {
+  const auto turn = impl_->takeTurn();
+  const auto engine = turn.engine();
+  Impl::failOnError(*engine, [&] {
+    try {
+      const Allreduce call = checkedAllreduce(input, output, options);
+      const Schedule chosen = schedule(impl_->topology, call.spec);
+      engine->allreduce(call, chosen, stream);
+      Counters& counters = chosen.route == Route::kNccl ? impl_->nccl : impl_->custom;
+      ++counters.calls;
+      counters.bytes += call.spec.count * elementBytes(call.spec.dtype);
+    } catch (const std::invalid_argument&) {
+      engine->refuse(stream);
+      throw;
+    }
+  });
+}
+
+Plan Communicator::explain(const TensorView& input, const AllreduceOptions& options) const {
+  return car::explain(impl_->topology, checkedSpec(input, options));
+}
+
+Stats Communicator::stats() const {
+  return {.custom = {impl_->custom.calls, impl_->custom.bytes},
+          .nccl = {impl_->nccl.calls, impl_->nccl.bytes},
+          .workspaceBytes = impl_->workspaceBytes};
+}
+
+std::shared_ptr<void> Communicator::allocate(size_t bytes) {
+  const auto turn = impl_->takeTurn();
+  const auto engine = turn.engine();
+  return Impl::failOnError(*engine, [&] { return engine->allocate(bytes); });
+}
+
+void Communicator::refuse(Stream stream) noexcept {
+  try {
+    const auto turn = impl_->takeTurn();
+    turn.engine()->refuse(stream);
+  } catch (const std::exception&) {
+    cancel();
+  }
+}
+
+void Communicator::check(bool wait, Stream stream) {
+  impl_->throwIfForked();
+  const auto engine = impl_->openEngine();
+  if (wait) {
+    const auto turn = impl_->takeTurn();
+    try {
+      turn.engine()->drain(stream);
+    } catch (const Error& error) {
+      engine->stop(error.what());
+      throw;
+    }
+  }
+  engine->throwIfFailed();
+}
+
+void Communicator::cancel() noexcept {
+  if (const auto engine = impl_->isForkedCopy() ? nullptr : impl_->engineOrNull()) {
+    engine->stop("the communicator was cancelled");
+  }
+}
+
+void Communicator::close(Stream stream) {
+  if (impl_->isForkedCopy()) {
+    return;
+  }
+  const auto turn = impl_->takeTurn();
+  const auto engine = impl_->engineOrNull();
+  if (!engine) {
+    return;
+  }
+  bool interrupted = false;
+  try {
+    if (turn.isNested()) {
+      cancel();
+    } else {
+      errorOf([&] { engine->drain(stream); });
+    }
+  } catch (const Interrupted&) {
+    cancel();
+    interrupted = true;
+  }
+  {
+    const std::scoped_lock lock(impl_->engineMutex);
+    impl_->engine.reset();
+  }
+  errorOf([&] { engine->close(); });
+  if (interrupted) {
+    throw Interrupted();
+  }
+}
+
+}  // namespace car

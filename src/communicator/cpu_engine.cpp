@@ -1,0 +1,69 @@
+// Runs calls on the CPU, over shared memory, before it returns.
+
+#include "collective/staged_allreduce.h"
+#include "communicator/engine.h"
+#include "compute/cpu_compute.h"
+#include "exchange/shm_exchange.h"
+
+namespace car {
+namespace {
+
+constexpr size_t kScratchBytes = 1 * kMiB;
+
+class CpuEngine final : public Engine {
+ public:
+  CpuEngine(Agreement agreement, const Patience& patience)
+      : topology_(std::move(agreement.topology)),
+        neighbours_(std::move(agreement.neighbours)),
+        exchange_(*neighbours_, patience),
+        scratch_(2 * kScratchBytes),
+        staged_(neighbours_->mesh.rank(), topology_.worldSize,
+                {scratch_.data(), scratch_.data() + kScratchBytes, kScratchBytes}) {}
+
+  const Topology& topology() const override { return topology_; }
+  size_t workspaceBytes() const override { return exchange_.workspaceBytes() + scratch_.size(); }
+
+  void allreduce(const Allreduce& call, Schedule schedule, Stream /*stream*/) override {
+    Signature signature = signatureOf(call.spec);
+    signature.refusals = refusals_;
+    exchange_.announce(signature);
+    if (schedule.method == Method::kStagedTwoShot) {
+      staged_.twoShot(call, exchange_, compute_);
+    } else {
+      staged_.oneShot(call, exchange_, compute_);
+    }
+  }
+
+  Mapping allocate(size_t bytes) override {
+    HostMemory memory;
+    return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes);
+  }
+
+  void refuse(Stream /*stream*/) override { ++refusals_; }
+  void drain(Stream /*stream*/) override {}
+  void close() override { neighbours_->roster.leave(); }
+  void throwIfFailed() override { exchange_.throwIfFailed(); }
+  void stop(const std::string& reason) override { exchange_.stop(reason); }
+
+ private:
+  Topology topology_;
+  std::unique_ptr<Neighbours> neighbours_;
+  ShmExchange exchange_;
+  CpuCompute compute_;
+  std::vector<std::byte> scratch_;
+  StagedAllreduce staged_;
+  uint64_t refusals_ = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<Engine> makeCpuEngine(Bootstrap& bootstrap, Agreement agreement) {
+  if (!agreement.neighbours) {
+    throw Unavailable("a CPU communicator needs shared memory between all its ranks, but " +
+                      agreement.topology.whyNoPeerMemory +
+                      "; use torch.distributed's gloo backend for this group");
+  }
+  return std::make_shared<CpuEngine>(std::move(agreement), bootstrap.patience());
+}
+
+}  // namespace car

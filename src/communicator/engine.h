@@ -1,0 +1,51 @@
+// What runs a communicator's calls on one kind of device.
+#pragma once
+
+#include <memory>
+
+#include "collective/chunks.h"
+#include "link/neighbours.h"
+#include "plan/planner.h"
+
+namespace car {
+
+/// The communicator makes one call at a time, except where a method says otherwise.
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  virtual const Topology& topology() const = 0;
+  virtual size_t workspaceBytes() const = 0;
+
+  virtual void allreduce(const Allreduce& call, Schedule schedule, Stream stream) = 0;
+  virtual Mapping allocate(size_t bytes) = 0;
+  virtual void refuse(Stream stream) = 0;
+
+  /// Returns once the queued calls, and `stream`, are done.
+  virtual void drain(Stream stream) = 0;
+
+  /// Shows the peers that this rank has left. The engine may live on, for the graphs that use it.
+  virtual void close() = 0;
+
+  /// Any thread may call these two at any time.
+  virtual void throwIfFailed() = 0;
+  virtual void stop(const std::string& reason) = 0;
+};
+
+/// What the ranks have agreed on, and found out about each other, before an engine is made.
+struct Agreement {
+  Topology topology;
+  Transport transport = Transport::kAuto;
+  /// Whether calls are compared even where that costs an exchange.
+  bool checkCalls = false;
+  /// Null if the ranks span hosts or cannot share memory; `topology.whyNoPeerMemory` says which.
+  std::unique_ptr<Neighbours> neighbours;
+};
+
+/// All three are collective, and throw on all ranks together.
+Agreement agree(Bootstrap& bootstrap, const Options& options);
+std::shared_ptr<Engine> makeCpuEngine(Bootstrap& bootstrap, Agreement agreement);
+std::shared_ptr<Engine> makeCudaEngine(Bootstrap& bootstrap, Agreement agreement,
+                                       const Options& options);
+
+}  // namespace car

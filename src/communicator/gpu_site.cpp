@@ -1,0 +1,172 @@
+#include "communicator/gpu_site.h"
+
+#include <bit>
+#include <cstdlib>
+
+#include "compute/cuda_compute.h"
+#include "exchange/control_kernels.h"
+#include "format/text.h"
+#include "fused/fused.h"
+#include "link/message.h"
+
+namespace car {
+namespace {
+
+// Under MPS, CUDA reports only the part of the multiprocessors that a process may use.
+int multiprocessorShare(int reported, int ranksOnGpu) {
+  const char* limit = std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
+  const double percent = limit != nullptr ? std::strtod(limit, nullptr) : 100;
+  const double all = percent > 0 && percent < 100 ? reported * 100 / percent : reported;
+  return std::min(reported, static_cast<int>(all / ranksOnGpu));
+}
+
+}  // namespace
+
+GpuSite::GpuSite(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, bool loadNccl)
+    : gpu(device),
+      topology(std::move(agreement.topology)),
+      neighbours(std::move(agreement.neighbours)) {
+  const Seconds timeout = bootstrap.patience().timeout;
+  group.rank = bootstrap.rank();
+  group.worldSize = bootstrap.worldSize();
+  group.timeoutTicks = Watchdog::ticksIn(timeout);
+  group.timeoutMs = static_cast<uint64_t>(timeout.count() * 1000);
+
+  std::vector<Mapping> pages = makeStatusPages(bootstrap);
+  bootstrap.together([&] {
+    cudaStream_t stream = nullptr;
+    checkCuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    stream_ = {stream, cudaStreamDestroy};
+    group.dependentLaunch = loadControlKernels();
+    CudaCompute::loadKernels();
+    pinned_ = pinForGpu(gpu, pages[group.rank], sizeof(Status));
+    group.status = reinterpret_cast<Status*>(pinned_.get());
+    makeLocalMemory(agreement.checkCalls);
+  });
+  if (group.worldSize > 1) {
+    sizeGrids(bootstrap);
+    connectPeerMemory(bootstrap, agreement.transport);
+    connectNccl(bootstrap, loadNccl);
+  }
+  if (heap_.bytes > 0) {
+    calls = nullptr;
+  }
+  watchdog = std::make_unique<Watchdog>(group.rank, std::move(pages), timeout,
+                                        neighbours ? &neighbours->roster : nullptr, nccl.get());
+}
+
+void GpuSite::synchronize() const {
+  checkCuda(cudaStreamSynchronize(stream_.get()), "preparing GPU memory");
+}
+
+void GpuSite::fill(void* data, int byte, size_t bytes) const {
+  checkCuda(cudaMemsetAsync(data, byte, bytes, stream_.get()), "clearing GPU memory");
+  synchronize();
+}
+
+void GpuSite::setNow(uint64_t* word, uint64_t value) const {
+  const BesideCapture besideCapture;
+  setWord(word, value, stream_.get());
+  synchronize();
+}
+
+std::vector<Mapping> GpuSite::makeStatusPages(Bootstrap& bootstrap) {
+  HostMemory memory;
+  if (neighbours) {
+    return makeHeap(neighbours->mesh, memory, sizeof(Status)).parts;
+  }
+  std::vector<Mapping> pages(group.worldSize);
+  bootstrap.together([&] { pages[group.rank] = memory.allocate(sizeof(Status)).mapping; });
+  return pages;
+}
+
+void GpuSite::makeLocalMemory(bool checkCalls) {
+  workspaceBytes = sizeof(State) + (3 * kChunkBytes) + (group.worldSize * sizeof(Signature));
+  local_ = allocateOnGpu(gpu, workspaceBytes);
+  fill(local_.get(), 0, sizeof(State));
+  group.state = reinterpret_cast<State*>(local_.get());
+  std::byte* buffers = local_.get() + sizeof(State);
+  scratch = {buffers, buffers + kChunkBytes, kChunkBytes};
+  inbox = {buffers + (2 * kChunkBytes), kChunkBytes};
+  calls = checkCalls ? reinterpret_cast<Signature*>(buffers + (3 * kChunkBytes)) : nullptr;
+}
+
+// Ranks that share a GPU wait for each other forever unless all their blocks fit on it at once.
+void GpuSite::sizeGrids(Bootstrap& bootstrap) {
+  cudaDeviceProp properties{};
+  checkCuda(cudaGetDeviceProperties(&properties, gpu.index), "asking about the GPU");
+  const std::string id = MessageWriter().put(properties.uuid).bytes();
+  const auto ranksOnGpu = static_cast<int>(std::ranges::count(bootstrap.allGather(id), id));
+  int blocks = 2 * multiprocessorShare(properties.multiProcessorCount, ranksOnGpu);
+  if (getenv("CAR_SAY") && group.rank == 0) fprintf(stderr, "SMs %d blocks %d\n", properties.multiProcessorCount, blocks);
+  for (const std::string& theirs : bootstrap.allGather(MessageWriter().put(blocks).bytes())) {
+    blocks = std::min(blocks, MessageReader(theirs).get<int>());
+  }
+  group.maxBlocks = std::clamp(blocks, 2, kMaxBlocks);
+}
+
+void GpuSite::connectPeerMemory(Bootstrap& bootstrap, Transport transport) {
+  std::string& whyNot = topology.whyNoPeerMemory;
+  if (transport == Transport::kNccl) {
+    whyNot = "transport 'nccl' was asked for";
+  } else if (whyNot.empty() && group.worldSize > kMaxPeers) {
+    whyNot = concat("the custom kernels serve up to ", kMaxPeers, " ranks");
+  }
+  try {
+    if (whyNot.empty()) {
+      PeerMemory memory(gpu);
+      const size_t bytes = HeapMap::bytes(group.worldSize);
+      heap_ = makeHeap(neighbours->mesh, memory, bytes, [&](const Mapping& own) {
+        loadPushOneShot(group.worldSize);
+        loadPullOneShot(group.worldSize);
+        loadPullTwoShot(group.worldSize);
+        fill(own.get(), 0, sizeof(Control));
+        fill(own.get() + HeapMap::kSlots, 0xff, bytes - HeapMap::kSlots);
+      });
+      std::ranges::transform(heap_.parts, group.heaps, [](auto& part) { return part.get(); });
+      probePeerMemory(bootstrap);
+      workspaceBytes += bytes;
+    }
+  } catch (const Unavailable& error) {
+    whyNot = error.what();
+    heap_ = {};
+    std::ranges::fill(group.heaps, nullptr);
+  }
+  if (!whyNot.empty() && transport == Transport::kP2p) {
+    throw Unavailable("transport 'p2p' is not available: " + whyNot + "; use transport='auto'");
+  }
+}
+
+// Some systems advertise peer access, and then drop the writes.
+void GpuSite::probePeerMemory(Bootstrap& bootstrap) {
+  bootstrap.together([&] {
+    writeProbes(group, stream_.get());
+    synchronize();
+  });
+  bootstrap.together([&] {
+    auto* verdict = reinterpret_cast<uint64_t*>(scratch.data);
+    uint64_t broken = 0;
+    verifyProbes(group, verdict, stream_.get());
+    checkCuda(cudaMemcpyAsync(&broken, verdict, sizeof(broken), cudaMemcpyDefault, stream_.get()),
+              "reading the result of the peer access test");
+    synchronize();
+    if (broken != 0) {
+      throw Error(concat("a test write to or from the GPU of rank ", std::countr_zero(broken),
+                         " was lost; check the IOMMU and PCIe ACS settings"));
+    }
+  });
+}
+
+void GpuSite::connectNccl(Bootstrap& bootstrap, bool mayLoad) {
+  try {
+    nccl = std::make_unique<NcclLink>(bootstrap, mayLoad);
+  } catch (const Unavailable& error) {
+    topology.whyNoNccl = error.what();
+    if (!topology.whyNoPeerMemory.empty()) {
+      throw Unavailable(concat("the GPUs have no way to exchange data. Peer memory: ",
+                               topology.whyNoPeerMemory, ". NCCL: ", topology.whyNoNccl));
+    }
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,53 @@
+// All that set-up gives a GPU rank: its memory, its links to the peers, and its watchdog.
+#pragma once
+
+#include "communicator/engine.h"
+#include "exchange/exchange.h"
+#include "exchange/workspace.h"
+#include "link/cuda_memory.h"
+#include "link/watchdog.h"
+
+namespace car {
+
+class GpuSite {
+ public:
+  /// Collective, with `device` current. Takes peer memory and NCCL where all ranks can have them.
+  GpuSite(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, bool loadNccl);
+
+  /// Sets a word of the State now, whatever is queued or being captured.
+  void setNow(uint64_t* word, uint64_t value) const;
+
+  /// Where `rank` sees this rank's heap.
+  uintptr_t seenAt(int rank) const { return heap_.seenAt[rank]; }
+
+  Gpu gpu;
+  Topology topology;
+  Group group{};
+  Scratch scratch{};
+  /// For NcclExchange.
+  Piece inbox;
+  Signature* calls = nullptr;
+  size_t workspaceBytes = 0;
+
+  std::unique_ptr<Neighbours> neighbours;
+  std::unique_ptr<NcclLink> nccl;
+  /// After the two that it watches, so that it goes before them.
+  std::unique_ptr<Watchdog> watchdog;
+
+ private:
+  std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap);
+  void makeLocalMemory(bool checkCalls);
+  void sizeGrids(Bootstrap& bootstrap);
+  void connectPeerMemory(Bootstrap& bootstrap, Transport transport);
+  void probePeerMemory(Bootstrap& bootstrap);
+  void connectNccl(Bootstrap& bootstrap, bool mayLoad);
+  void fill(void* data, int byte, size_t bytes) const;
+  void synchronize() const;
+
+  std::shared_ptr<CUstream_st> stream_;
+  Mapping local_;
+  Mapping pinned_;
+  Heap heap_;
+};
+
+}  // namespace car

@@ -1,0 +1,48 @@
+// Keeps a communicator's calls in order when they come on different streams, and ties what they use
+// to the graphs that capture them.
+#pragma once
+
+#include <memory>
+
+#include "link/cuda_api.h"
+
+namespace car {
+
+/// Made, used and destroyed with the GPU current.
+class StreamOrder {
+ public:
+  /// Makes `stream` wait for the previous call. Returns whether it is capturing.
+  bool enter(cudaStream_t stream);
+
+  /// Follows an `enter` that returned true, once the call is queued.
+  void leaveCapture(cudaStream_t stream);
+
+  /// Keeps `resource` for as long as the graph that is being captured, or any copy of it, exists.
+  void retain(std::shared_ptr<void> resource) const;
+
+  /// Whether the last `enter` was the first of its capture.
+  bool isNewCapture() const { return newCapture_; }
+
+  /// Whether the eager calls so far, and `stream`, are done.
+  bool isIdle(cudaStream_t stream);
+
+ private:
+  using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+  static Event makeEvent();
+
+  /// The event is recorded only when the stream changes, which costs the usual call nothing.
+  Event afterEager_ = makeEvent();
+  cudaStream_t eagerStream_ = nullptr;
+  bool eagerPending_ = false;
+
+  Event afterCaptured_ = makeEvent();
+  cudaStream_t capturedStream_ = nullptr;
+  cudaGraph_t graph_ = nullptr;
+  unsigned long long captureId_ = 0;
+  bool newCapture_ = false;
+};
+
+bool isCapturing(cudaStream_t stream);
+
+}  // namespace car

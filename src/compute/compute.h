@@ -1,0 +1,40 @@
+// The local steps of a collective, on whichever device holds the data.
+#pragma once
+
+#include <span>
+
+#include "format/layout.h"
+
+namespace car {
+
+/// Element i of a result gets `data[(phase + i) % period]`. Null data means no bias.
+struct Bias {
+  const std::byte* data = nullptr;
+  uint32_t period = 1;
+  uint32_t phase = 0;
+};
+
+struct Reduction {
+  DType dtype;
+  ReduceOp op;
+  Bias bias;
+};
+
+class Compute {
+ public:
+  virtual ~Compute() = default;
+
+  /// What `reduce` needs of its pointers, and of a bias's period and phase, in bytes.
+  virtual size_t alignment() const = 0;
+
+  /// Copies `count` elements, from logical index `begin` on, out of a tensor or into one.
+  virtual void pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) = 0;
+  virtual void unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) = 0;
+
+  /// Reduces the sources in their order. `output` may be one of them. On a GPU they must be evenly
+  /// spaced, so that any number of them fits in a kernel's arguments.
+  virtual void reduce(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
+                      const Reduction& reduction) = 0;
+};
+
+}  // namespace car

@@ -1,0 +1,27 @@
+// The local steps on the CPU.
+#pragma once
+
+#include "compute/compute.h"
+
+namespace car {
+
+/// Each level includes the ones before it, and all give the same bits.
+enum class VectorLevel : uint8_t { kBaseline, kAvx2, kAvx512 };
+
+VectorLevel bestVectorLevel();
+
+class CpuCompute final : public Compute {
+ public:
+  explicit CpuCompute(VectorLevel level = bestVectorLevel()) : level_(level) {}
+
+  size_t alignment() const override { return 1; }
+  void pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) override;
+  void unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) override;
+  void reduce(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
+              const Reduction& reduction) override;
+
+ private:
+  VectorLevel level_;
+};
+
+}  // namespace car

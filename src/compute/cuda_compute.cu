@@ -1,0 +1,106 @@
+#include "compute/cuda_compute.h"
+
+#include <algorithm>
+
+#include "compute/launch.cuh"
+#include "compute/vector.cuh"
+
+namespace car {
+namespace {
+
+constexpr int64_t kThreads = 256;
+constexpr int64_t kMaxBlocks = 2048;
+// Nearly always the poison kernel only looks at a flag, and a small grid does that sooner.
+constexpr int64_t kMaxPoisonBlocks = 32;
+
+Launch covering(int64_t items, Stream stream, int64_t maxBlocks = kMaxBlocks) {
+  return {static_cast<unsigned>(std::clamp<int64_t>(divideUp(items, kThreads), 1, maxBlocks)),
+          kThreads, stream};
+}
+
+template <class Bits>
+__global__ void packKernel(const __grid_constant__ Layout from, int64_t begin, int64_t count,
+                           std::byte* to) {
+  for (int64_t i = threadInGrid(); i < count; i += threadsInGrid()) {
+    reinterpret_cast<Bits*>(to)[i] = from.read<Bits>(from.offsetOf(begin + i));
+  }
+}
+
+template <class Bits>
+__global__ void unpackKernel(const std::byte* from, const __grid_constant__ Layout to,
+                             int64_t begin, int64_t count) {
+  for (int64_t i = threadInGrid(); i < count; i += threadsInGrid()) {
+    to.write(to.offsetOf(begin + i), reinterpret_cast<const Bits*>(from)[i]);
+  }
+}
+
+template <class Bits>
+__global__ void poisonKernel(const uint64_t* failed, const __grid_constant__ Layout tensor) {
+  if (*failed == 0) {
+    return;
+  }
+  for (int64_t i = threadInGrid(); i < tensor.count; i += threadsInGrid()) {
+    tensor.write(tensor.offsetOf(i), static_cast<Bits>(poisonFor(tensor.dtype)));
+  }
+}
+
+template <class T>
+__global__ void reduceKernel(const std::byte* first, ptrdiff_t spacing, int sources,
+                             std::byte* result, uint32_t bytes, Reduction reduction) {
+  const LocalSpan output(result, bytes);
+  for (uint32_t i = threadInGrid(); i < output.vectors(); i += threadsInGrid()) {
+    Partial<T> partial(LocalSpan(first, bytes).load(i));
+    for (int source = 1; source < sources; ++source) {
+      const Vector next = LocalSpan(first + (source * spacing), bytes).load(i);
+      if (isExtremum(reduction.op)) {
+        partial.keepExtreme(next, reduction.op == ReduceOp::kMax);
+      } else {
+        partial.plus(next);
+      }
+    }
+    output.store(i, partial.finish(reduction, sources, i));
+  }
+}
+
+}  // namespace
+
+void CudaCompute::loadKernels() {
+  for (const DType dtype : kDTypes) {
+    visit(dtype, []<class T>(T /*type*/) { preload(reduceKernel<T>); });
+    visitBits(dtype, []<class Bits>(Bits /*type*/) {
+      preload(packKernel<Bits>);
+      preload(unpackKernel<Bits>);
+      preload(poisonKernel<Bits>);
+    });
+  }
+}
+
+void CudaCompute::pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) {
+  visitBits(from.dtype, [&]<class Bits>(Bits /*type*/) {
+    launch(packKernel<Bits>, covering(count, stream_), from, begin, count, to);
+  });
+}
+
+void CudaCompute::unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) {
+  visitBits(to.dtype, [&]<class Bits>(Bits /*type*/) {
+    launch(unpackKernel<Bits>, covering(count, stream_), from, to, begin, count);
+  });
+}
+
+void CudaCompute::reduce(std::span<const std::byte* const> sources, std::byte* output,
+                         int64_t count, const Reduction& reduction) {
+  const ptrdiff_t spacing = sources.size() > 1 ? sources[1] - sources[0] : 0;
+  visit(reduction.dtype, [&]<class T>(T /*type*/) {
+    const size_t bytes = count * sizeof(T);
+    launch(reduceKernel<T>, covering(divideUp(bytes, kVectorBytes), stream_), sources[0], spacing,
+           sources.size(), output, bytes, reduction);
+  });
+}
+
+void CudaCompute::poisonIf(const uint64_t* failed, const Layout& tensor) {
+  visitBits(tensor.dtype, [&]<class Bits>(Bits /*type*/) {
+    launch(poisonKernel<Bits>, covering(tensor.count, stream_, kMaxPoisonBlocks), failed, tensor);
+  });
+}
+
+}  // namespace car

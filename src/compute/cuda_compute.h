@@ -1,0 +1,27 @@
+// The local steps on a GPU: each queues one kernel.
+#pragma once
+
+#include "compute/compute.h"
+
+namespace car {
+
+class CudaCompute final : public Compute {
+ public:
+  explicit CudaCompute(Stream stream) : stream_(stream) {}
+
+  static void loadKernels();
+
+  size_t alignment() const override { return kVectorBytes; }
+  void pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) override;
+  void unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) override;
+  void reduce(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
+              const Reduction& reduction) override;
+
+  /// Fills `tensor` with NaN, or integers with zeros, if `*failed` is set by then.
+  void poisonIf(const uint64_t* failed, const Layout& tensor);
+
+ private:
+  Stream stream_;
+};
+
+}  // namespace car

@@ -1,0 +1,67 @@
+// Launching kernels, and walking a range with a whole grid.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "link/cuda_api.h"
+
+namespace car {
+
+struct Launch {
+  unsigned blocks = 1;
+  unsigned threads = 1;
+  cudaStream_t stream = nullptr;
+  /// Lets the kernel start before the one ahead of it ends. It must call `awaitEarlierKernels`.
+  bool dependent = false;
+};
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const Launch& how,
+            const std::type_identity_t<Parameters>&... arguments) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = how.blocks,
+                                  .blockDim = how.threads,
+                                  .dynamicSmemBytes = 0,
+                                  .stream = how.stream,
+                                  .attrs = &overlap,
+                                  .numAttrs = how.dependent ? 1U : 0U};
+  void* pointers[] = {const_cast<Parameters*>(&arguments)...};
+  checkCuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
+            "launching a kernel");
+}
+
+/// CUDA loads a kernel at its first use, and may wait for running ones to do so. That could be a
+/// wait for a peer, which nothing would interrupt. So all are loaded during set-up.
+template <class... Parameters>
+cudaFuncAttributes preload(void (*kernel)(Parameters...)) {
+  cudaFuncAttributes attributes{};
+  checkCuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  return attributes;
+}
+
+__device__ inline uint32_t threadInGrid() {
+  return (blockIdx.x * blockDim.x) + threadIdx.x;
+}
+
+__device__ inline uint32_t threadsInGrid() {
+  return gridDim.x * blockDim.x;
+}
+
+/// Returns once the kernels ahead on the stream have ended and their writes are visible.
+__device__ inline void awaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Only after the last wait for a peer: an early successor could take the room that a peer on the
+/// same GPU needs in order to answer.
+__device__ inline void admitNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace car

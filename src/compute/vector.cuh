@@ -1,0 +1,147 @@
+// A reduction's arithmetic on the 16 bytes that one thread handles at a time.
+#pragma once
+
+#include "compute/compute.h"
+#include "format/element.h"
+
+namespace car {
+
+struct alignas(kVectorBytes) Vector {
+  uint64_t low;
+  uint64_t high;
+};
+
+/// This rank's own memory: `bytes` bytes, aligned to a vector. The last vector may be cut short.
+class LocalSpan {
+ public:
+  __device__ LocalSpan(const std::byte* data, uint32_t bytes)
+      : data_(reinterpret_cast<Vector*>(const_cast<std::byte*>(data))), bytes_(bytes) {}
+
+  __device__ uint32_t vectors() const { return divideUp<uint32_t>(bytes_, kVectorBytes); }
+
+  /// Pads with zeros.
+  __device__ Vector load(uint32_t index) const {
+    return index < bytes_ / kVectorBytes ? data_[index] : loadEnd(data_ + index, endHalves());
+  }
+
+  __device__ void store(uint32_t index, Vector value) const {
+    if (index < bytes_ / kVectorBytes) {
+      data_[index] = value;
+    } else {
+      storeEnd(data_ + index, endHalves(), value);
+    }
+  }
+
+ private:
+  __device__ uint32_t endHalves() const { return bytes_ % kVectorBytes / sizeof(uint16_t); }
+
+  __device__ __noinline__ static Vector loadEnd(const Vector* end, uint32_t halves) {
+    Vector value{};
+#pragma unroll 1
+    for (uint32_t i = 0; i < halves; ++i) {
+      const uint64_t bits = uint64_t{reinterpret_cast<const uint16_t*>(end)[i]} << (i % 4 * 16);
+      value.low |= i < 4 ? bits : 0;
+      value.high |= i < 4 ? 0 : bits;
+    }
+    return value;
+  }
+
+  __device__ __noinline__ static void storeEnd(Vector* end, uint32_t halves, Vector value) {
+#pragma unroll 1
+    for (uint32_t i = 0; i < halves; ++i) {
+      reinterpret_cast<uint16_t*>(end)[i] = (i < 4 ? value.low : value.high) >> (i % 4 * 16);
+    }
+  }
+
+  Vector* data_;
+  uint32_t bytes_;
+};
+
+/// The running result of one vector.
+template <class T>
+class Partial {
+ public:
+  __device__ explicit Partial(Vector first) {
+    const auto elements = bitCast<Elements>(first);
+    forEachLane([&](int lane) { lanes_[lane] = widen(elements.at[lane]); });
+  }
+
+  __device__ void plus(Vector next) {
+    const auto elements = bitCast<Elements>(next);
+    forEachLane([&](int lane) { lanes_[lane] = add(lanes_[lane], widen(elements.at[lane])); });
+  }
+
+  __device__ void keepExtreme(Vector next, bool largest) {
+    const auto elements = bitCast<Elements>(next);
+    forEachLane([&](int lane) {
+      lanes_[lane] = extremum(lanes_[lane], widen(elements.at[lane]), largest);
+    });
+  }
+
+  /// Averages, adds the bias and rounds. `index` is this vector's place in the result.
+  __device__ Vector finish(const Reduction& reduction, int sources, uint32_t index) {
+    if constexpr (!std::is_integral_v<T>) {
+      if (reduction.op == ReduceOp::kAvg) {
+        forEachLane([&](int lane) { lanes_[lane] = average(lanes_[lane], sources); });
+      }
+    }
+    if (const Bias& bias = reduction.bias; bias.data != nullptr) {
+      const LocalSpan values(bias.data, bias.period * sizeof(T));
+      plus(values.load((bias.phase / kLanes + index) % values.vectors()));
+    }
+    Elements elements;
+    forEachLane([&](int lane) { elements.at[lane] = narrow<T>(lanes_[lane]); });
+    return bitCast<Vector>(elements);
+  }
+
+ private:
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
+
+  struct alignas(kVectorBytes) Elements {
+    T at[kLanes];
+  };
+
+  template <class Body>
+  __device__ static void forEachLane(const Body& body) {
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) {
+      body(lane);
+    }
+  }
+
+  Accumulator<T> lanes_[kLanes];
+};
+
+__device__ inline bool isExtremum(ReduceOp op) {
+  return op == ReduceOp::kMax || op == ReduceOp::kMin;
+}
+
+/// Reduces the first `sources` of `values`, which are in registers.
+template <class T, int kCapacity>
+__device__ __forceinline__ Vector reduceVectors(const Vector (&values)[kCapacity], int sources,
+                                                const Reduction& reduction, uint32_t index) {
+  Partial<T> partial(values[0]);
+  if (isExtremum(reduction.op)) {
+#pragma unroll
+    for (int source = 1; source < kCapacity; ++source) {
+      if (source < sources) {
+        partial.keepExtreme(values[source], reduction.op == ReduceOp::kMax);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int source = 1; source < kCapacity; ++source) {
+      if (source < sources) {
+        partial.plus(values[source]);
+      }
+    }
+  }
+  return partial.finish(reduction, sources, index);
+}
+
+/// What a failed call leaves in every byte: all ones is a NaN in each floating type.
+CAR_INLINE constexpr uint64_t poisonFor(DType dtype) {
+  return dtype == DType::kInt32 || dtype == DType::kInt64 ? 0 : ~uint64_t{0};
+}
+
+}  // namespace car

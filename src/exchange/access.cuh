@@ -1,0 +1,64 @@
+// Every access to memory that another GPU or the host may touch at the same time. All are at system
+// scope, and so none is served from a cache that misses a peer's write.
+#pragma once
+
+#include "compute/vector.cuh"
+
+namespace car {
+
+__device__ inline uint64_t loadRelaxed(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+__device__ inline uint64_t loadAcquire(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+
+__device__ inline void storeRelaxed(uint64_t* word, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+__device__ inline void storeRelease(uint64_t* word, uint64_t value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+/// Each of the two words is atomic, but the pair is not.
+__device__ inline Vector loadRelaxed(const Vector* vector) {
+  Vector value;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.low), "=l"(value.high)
+               : "l"(vector)
+               : "memory");
+  return value;
+}
+
+__device__ inline Vector loadAcquire(const Vector* vector) {
+  Vector value;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.low), "=l"(value.high)
+               : "l"(vector)
+               : "memory");
+  return value;
+}
+
+__device__ inline void storeRelaxed(Vector* vector, Vector value) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(vector), "l"(value.low),
+               "l"(value.high)
+               : "memory");
+}
+
+__device__ inline void fenceAcquireRelease() {
+  asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+// For a block's mark of being done, which only blocks of the same GPU read.
+
+__device__ inline void storeReleaseOnGpu(uint64_t* word, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+
+}  // namespace car

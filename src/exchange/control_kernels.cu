@@ -1,0 +1,120 @@
+#include "exchange/control_kernels.h"
+
+#include "exchange/step.cuh"
+
+namespace car {
+namespace {
+
+Launch oneBlock(Stream stream) {
+  return {1, kMinThreads, stream};
+}
+
+__device__ uint64_t probeFor(int writer, int owner) {
+  return 0x9e3779b97f4a7c15ULL * (1 + (writer * kMaxPeers) + owner);
+}
+
+__global__ void writeProbesKernel(const __grid_constant__ Group group) {
+  if (const int peer = static_cast<int>(threadIdx.x); peer < group.worldSize) {
+    storeRelease(&controlOf(group, peer).probes[group.rank], probeFor(group.rank, peer));
+  }
+}
+
+__global__ void verifyProbesKernel(const __grid_constant__ Group group, uint64_t* broken) {
+  const int peer = static_cast<int>(threadIdx.x);
+  const bool works =
+      peer >= group.worldSize ||
+      (loadAcquire(&controlOf(group, group.rank).probes[peer]) == probeFor(peer, group.rank) &&
+       loadAcquire(&controlOf(group, peer).probes[group.rank]) == probeFor(group.rank, peer));
+  const unsigned failures = __ballot_sync(~0U, works ? 0 : 1);
+  if (peer == 0) {
+    *broken = failures;
+  }
+}
+
+__global__ void setWordKernel(uint64_t* word, uint64_t value) {
+  storeRelaxed(word, value);
+}
+
+__global__ void enterNcclKernel(const __grid_constant__ Group group, Signature signature,
+                                Signature* calls) {
+  Step step(group);
+  const Signature ours = step.signedWithRefusals(signature);
+  if (const int peer = static_cast<int>(threadIdx.x); hasPeerMemory(group) && step.isPeer(peer)) {
+    step.sendHeader(peer, ours);
+    step.receiveHeader(peer, ours);
+  }
+  const bool ok = step.syncBlock();
+  if (threadIdx.x == 0) {
+    if (calls != nullptr) {
+      calls[group.rank] = ok ? ours : Signature{};
+    }
+    storeRelease(&group.status->ncclEntered, step.number());
+  }
+}
+
+__global__ void compareCallsKernel(const __grid_constant__ Group group, const Signature* calls) {
+  Step step(group);
+  // If NCCL was aborted, `calls` is not what the peers sent.
+  if (isCalledOff(group, step.number())) {
+    return;
+  }
+  for (int peer = 0; peer < group.worldSize; ++peer) {
+    step.expect(peer, calls[group.rank], calls[peer]);
+  }
+}
+
+__global__ void progressKernel(const __grid_constant__ Group group) {
+  storeRelaxed(&group.status->ncclProgress, loadRelaxed(&group.status->ncclProgress) + 1);
+}
+
+__global__ void leaveNcclKernel(const __grid_constant__ Group group) {
+  Step step(group);
+  if (threadIdx.x == 0) {
+    isCalledOff(group, step.number());
+    storeRelease(&group.status->ncclLeft, step.number());
+  }
+  step.finish(LocalSpan(nullptr, 0), DType::kFloat32);
+}
+
+}  // namespace
+
+bool loadControlKernels() {
+  preload(writeProbesKernel);
+  preload(verifyProbesKernel);
+  preload(setWordKernel);
+  preload(enterNcclKernel);
+  preload(compareCallsKernel);
+  preload(progressKernel);
+  // Code that was compiled for an older architecture lacks the wait for the kernel ahead.
+  return preload(leaveNcclKernel).ptxVersion >= 90;
+}
+
+void writeProbes(const Group& group, Stream stream) {
+  launch(writeProbesKernel, oneBlock(stream), group);
+}
+
+void verifyProbes(const Group& group, uint64_t* broken, Stream stream) {
+  launch(verifyProbesKernel, oneBlock(stream), group, broken);
+}
+
+void setWord(uint64_t* word, uint64_t value, Stream stream) {
+  launch(setWordKernel, {1, 1, stream}, word, value);
+}
+
+void enterNccl(const Group& group, const Signature& signature, Signature* calls, Stream stream) {
+  launch(enterNcclKernel, oneBlock(stream), group, signature, calls);
+}
+
+void compareCalls(const Group& group, const Signature* calls, Stream stream) {
+  launch(compareCallsKernel, {1, 1, stream}, group, calls);
+}
+
+void reportNcclProgress(const Group& group, Stream stream) {
+  launch(progressKernel, {1, 1, stream}, group);
+}
+
+void leaveNccl(const Group& group, Stream stream) {
+  launch(leaveNcclKernel, oneBlock(stream), group);
+}
+
+}  // namespace car

@@ -1,0 +1,32 @@
+// The small kernels of the protocol, which move no user data. Each function queues one.
+#pragma once
+
+#include "exchange/workspace.h"
+
+namespace car {
+
+/// Returns whether the kernels that this GPU runs were built to be launched dependently.
+bool loadControlKernels();
+
+/// Writes to every peer's heap.
+void writeProbes(const Group& group, Stream stream);
+
+/// Sets bit r of `*broken` unless rank r's write arrived here and ours can be read back from there.
+void verifyProbes(const Group& group, uint64_t* broken, Stream stream);
+
+void setWord(uint64_t* word, uint64_t value, Stream stream);
+
+/// Opens a step that NCCL carries. With peer memory, compares the ranks' calls. Without, leaves this
+/// rank's at `calls[rank]`, unless that is null.
+void enterNccl(const Group& group, const Signature& signature, Signature* calls, Stream stream);
+
+/// Compares the calls, once NCCL has gathered them.
+void compareCalls(const Group& group, const Signature* calls, Stream stream);
+
+/// Restarts the deadline of the open step.
+void reportNcclProgress(const Group& group, Stream stream);
+
+/// Ends the step, and fails it if NCCL's work on it was cut short.
+void leaveNccl(const Group& group, Stream stream);
+
+}  // namespace car

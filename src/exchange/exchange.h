@@ -1,0 +1,52 @@
+// Moves bytes between ranks, for the staged collectives.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace car {
+
+/// Pieces are cut at multiples of this, which suits every dtype, vector and cache line.
+inline constexpr size_t kPieceAlignment = 512;
+
+struct Piece {
+  std::byte* data = nullptr;
+  size_t bytes = 0;
+};
+
+enum class Lend : bool {
+  kNo,
+  /// The caller leaves the piece for each peer as it is, until the next exchange has heard from that
+  /// peer. So the peer may read it in place.
+  kUntilNextExchange,
+};
+
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  /// The size limit of one piece: a multiple of kPieceAlignment.
+  virtual size_t maxPieceBytes() const = 0;
+
+  /// Collective. Sends `outgoing[r]` to rank r, and receives `incoming[r]` from it. An incoming
+  /// piece without data is given the place where it can be read until the next exchange.
+  virtual void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) = 0;
+};
+
+/// For a group of one.
+class Loopback final : public Exchange {
+ public:
+  explicit Loopback(size_t maxPieceBytes) : maxPieceBytes_(maxPieceBytes) {}
+
+  size_t maxPieceBytes() const override { return maxPieceBytes_; }
+
+  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                Lend /*lend*/) override {
+    incoming[0] = outgoing[0];
+  }
+
+ private:
+  size_t maxPieceBytes_;
+};
+
+}  // namespace car

@@ -1,0 +1,114 @@
+// The slow side of the protocol: when a wait ends without its answer, and who is told.
+#pragma once
+
+#include "exchange/access.cuh"
+#include "exchange/workspace.h"
+
+namespace car {
+
+__device__ inline Control& controlOf(const Group& group, int rank) {
+  return *reinterpret_cast<Control*>(group.heaps[rank]);
+}
+
+__device__ inline bool hasPeerMemory(const Group& group) {
+  return group.heaps[0] != nullptr;
+}
+
+inline constexpr int kFailureWords = sizeof(Failure) / sizeof(uint64_t);
+
+__device__ inline void publish(Failure& target, const Failure& failure) {
+#pragma unroll 1
+  for (int word = 1; word < kFailureWords; ++word) {
+    storeRelaxed(&target.step + word, (&failure.step)[word]);
+  }
+  storeRelease(&target.step, failure.step);
+}
+
+/// Fails the communicator. The first failure goes to the host and to all peers.
+__device__ __noinline__ inline void report(const Group& group, const Failure& failure) {
+  if (atomicExch(reinterpret_cast<unsigned long long*>(&group.state->failed), 1) != 0) {
+    return;
+  }
+  publish(group.status->failure, failure);
+  for (int peer = 0; hasPeerMemory(group) && peer < group.worldSize; ++peer) {
+    publish(controlOf(group, peer).aborts[group.rank], failure);
+  }
+  // A peer that reads what is written to this rank's input from here on also sees the abort.
+  fenceAcquireRelease();
+}
+
+__device__ __noinline__ inline void blame(const Group& group, uint64_t step, Cause cause, int peer,
+                                          Signature ours = {}, Signature theirs = {}) {
+  report(group, {step, static_cast<uint64_t>(cause), static_cast<uint64_t>(group.rank),
+                 static_cast<uint64_t>(peer), group.timeoutMs, ours, theirs});
+}
+
+__device__ __noinline__ inline void adopt(const Group& group, const Failure& theirs) {
+  Failure copy;
+#pragma unroll 1
+  for (int word = 0; word < kFailureWords; ++word) {
+    (&copy.step)[word] = loadRelaxed(&theirs.step + word);
+  }
+  report(group, copy);
+}
+
+/// Whether `peer` has given up on this step or an earlier one. If so, this rank fails likewise.
+__device__ inline bool followAbort(const Group& group, uint64_t step, int peer) {
+  const Failure& theirs = controlOf(group, group.rank).aborts[peer];
+  const uint64_t failedAt = loadAcquire(&theirs.step);
+  if (failedAt == 0 || failedAt > step) {
+    return false;
+  }
+  adopt(group, theirs);
+  return true;
+}
+
+/// Whether this rank, a peer or a host has failed the step. If so, this rank is failed on return.
+__device__ __noinline__ inline bool isCalledOff(const Group& group, uint64_t step) {
+  if (loadRelaxed(&group.state->failed) != 0) {
+    return true;
+  }
+  for (int peer = 0; hasPeerMemory(group) && peer < group.worldSize; ++peer) {
+    if (followAbort(group, step, peer)) {
+      return true;
+    }
+  }
+  const uint64_t stoppedBy = loadAcquire(&group.status->stoppedBy);
+  if (stoppedBy != 0) {
+    blame(group, step, Cause::kStopped, static_cast<int>(stoppedBy - 1));
+  }
+  return stoppedBy != 0;
+}
+
+/// What one wait remembers between its looks around.
+struct Vigil {
+  /// The tick after which it times out; 0 before the first look.
+  uint32_t deadline = 0;
+  /// The peers that were gone at the last look.
+  uint8_t gone = 0;
+  bool over = false;
+};
+
+__device__ __noinline__ inline Vigil lookAround(const Group& group, uint64_t step, int awaited,
+                                                Vigil vigil) {
+  const auto now = static_cast<uint32_t>(loadRelaxed(&group.status->ticks));
+  if (vigil.deadline == 0) {
+    vigil.deadline = (now + static_cast<uint32_t>(group.timeoutTicks)) | 1U;
+  }
+  vigil.over = true;
+  if (isCalledOff(group, step)) {
+    return vigil;
+  }
+  // A peer may answer and then leave. So it must have been gone before the polls that failed.
+  if ((vigil.gone >> awaited & 1) != 0) {
+    blame(group, step, Cause::kGone, awaited);
+  } else if (static_cast<int32_t>(now - vigil.deadline) > 0) {
+    blame(group, step, Cause::kTimeout, awaited);
+  } else {
+    vigil.gone = static_cast<uint8_t>(loadAcquire(&group.status->gone));
+    vigil.over = false;
+  }
+  return vigil;
+}
+
+}  // namespace car

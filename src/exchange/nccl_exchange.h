@@ -1,0 +1,40 @@
+// One call's use of NCCL, on one stream.
+#pragma once
+
+#include "exchange/exchange.h"
+#include "exchange/workspace.h"
+#include "link/watchdog.h"
+
+namespace car {
+
+class NcclExchange final : public Exchange {
+ public:
+  /// `inbox` receives the pieces that have no place of their own, evenly spaced.
+  NcclExchange(NcclLink& link, Watchdog& watchdog, const Group& group, Piece inbox, Stream stream)
+      : link_(link), watchdog_(watchdog), group_(group), inbox_(inbox), stream_(stream) {}
+
+  /// Opens the step, and compares the ranks' calls: over peer memory if there is any, or else in
+  /// `calls`, which has room for all of them, unless that is null.
+  void enter(const Signature& signature, Signature* calls);
+
+  /// Follows every `enter`, whatever was thrown since.
+  void leave();
+
+  size_t maxPieceBytes() const override;
+  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) override;
+
+  /// NCCL's own reduction.
+  void allreduce(const std::byte* input, std::byte* output, const AllreduceSpec& spec);
+
+ private:
+  void enqueue(const NcclLink::Call& call);
+
+  NcclLink& link_;
+  Watchdog& watchdog_;
+  const Group& group_;
+  Piece inbox_;
+  Stream stream_;
+  bool exchanged_ = false;
+};
+
+}  // namespace car

@@ -1,0 +1,217 @@
+#include "exchange/shm_exchange.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <climits>
+#include <cstring>
+#include <thread>
+
+#include "format/numeric.h"
+
+namespace car {
+namespace {
+
+// Small enough for a chunk to stay in the cache between its copy and its reduction.
+constexpr size_t kOutboxBytes = 1 * kMiB;
+constexpr int kSpins = 256;
+constexpr std::chrono::microseconds kYieldFor{500};
+
+void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#endif
+}
+
+long futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout) {
+  return syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+}  // namespace
+
+// A rank's part of the heap is its Desk, and then twice a Post and an outbox.
+struct alignas(kPieceAlignment) ShmExchange::Desk {
+  std::atomic<uint32_t> sleepers;
+  Failure failure;
+};
+
+struct ShmExchange::Post {
+  /// The step's low half, written last. A peer is never two steps away, so wrapping is harmless.
+  std::atomic<uint32_t> step;
+  Signature signature;
+
+  /// For each rank, the address at which it sees its piece.
+  uintptr_t* places() { return reinterpret_cast<uintptr_t*>(this + 1); }
+};
+
+ShmExchange::ShmExchange(Neighbours& neighbours, Patience patience)
+    : neighbours_(neighbours),
+      patience_(std::move(patience)),
+      rank_(neighbours.mesh.rank()),
+      worldSize_(neighbours.mesh.worldSize()),
+      maxPieceBytes_(roundUp(kOutboxBytes / worldSize_, kPieceAlignment)),
+      postBytes_(roundUp(sizeof(Post) + (worldSize_ * sizeof(uintptr_t)), kPieceAlignment)) {
+  HostMemory memory;
+  heap_ = makeHeap(neighbours.mesh, memory,
+                   sizeof(Desk) + (2 * (postBytes_ + (worldSize_ * maxPieceBytes_))));
+}
+
+ShmExchange::Desk& ShmExchange::deskOf(int rank) const {
+  return *reinterpret_cast<Desk*>(heap_.parts[rank].get());
+}
+
+ShmExchange::Post& ShmExchange::postOf(int rank) const {
+  const size_t half = (heap_.bytes - sizeof(Desk)) / 2;
+  return *reinterpret_cast<Post*>(heap_.parts[rank].get() + sizeof(Desk) + (step_ % 2 * half));
+}
+
+bool ShmExchange::hasPosted(int peer) const {
+  return postOf(peer).step.load() == static_cast<uint32_t>(step_);
+}
+
+void ShmExchange::post(std::span<const Piece> outgoing, Lend lend) {
+  Post& own = postOf(rank_);
+  std::byte* free = reinterpret_cast<std::byte*>(&own) + postBytes_;
+  Piece copied;
+  ptrdiff_t copiedTo = 0;
+  for (int peer = 0; peer < worldSize_; ++peer) {
+    const Piece& piece = outgoing[peer];
+    if (peer == rank_ || piece.bytes == 0) {
+      continue;
+    }
+    if (lend == Lend::kUntilNextExchange) {
+      if (const auto reachable = neighbours_.userHeaps.find(piece.data, piece.bytes)) {
+        own.places()[peer] = reachable.addressFor(peer);
+        continue;
+      }
+    }
+    if (piece.data != copied.data || piece.bytes != copied.bytes) {
+      std::memcpy(free, piece.data, piece.bytes);
+      copied = piece;
+      copiedTo = free - heap_.parts[rank_].get();
+      free += roundUp(piece.bytes, kPieceAlignment);
+    }
+    own.places()[peer] = heap_.seenAt[peer] + copiedTo;
+  }
+  own.signature = signature_;
+  own.step.store(static_cast<uint32_t>(step_));
+  if (deskOf(rank_).sleepers.load() != 0) {
+    futex(own.step, FUTEX_WAKE, INT_MAX, nullptr);
+  }
+}
+
+void ShmExchange::awaitPost(int peer) {
+  for (int spin = 0; spin < kSpins; ++spin, relax()) {
+    if (hasPosted(peer)) {
+      return;
+    }
+  }
+  for (const auto end = std::chrono::steady_clock::now() + kYieldFor;
+       std::chrono::steady_clock::now() < end; std::this_thread::yield()) {
+    if (hasPosted(peer)) {
+      return;
+    }
+  }
+  constexpr timespec kNap{0, std::chrono::nanoseconds(kTick).count()};
+  for (Wait wait(patience_); !hasPosted(peer);) {
+    lookAround();
+    if (wait.expired()) {
+      fail(blame(Cause::kTimeout, peer));
+    }
+    ++deskOf(peer).sleepers;
+    if (const uint32_t seen = postOf(peer).step.load(); seen != static_cast<uint32_t>(step_)) {
+      futex(postOf(peer).step, FUTEX_WAIT, seen, &kNap);
+    }
+    --deskOf(peer).sleepers;
+  }
+}
+
+// Looks at every peer, so that a late one does not hide a dead one.
+void ShmExchange::lookAround() {
+  throwIfFailed();
+  for (int peer = 0; peer < worldSize_; ++peer) {
+    // In this order, since a peer may post or report a failure just before it leaves.
+    const bool gone = neighbours_.roster.isGone(peer);
+    throwIfPeerFailed(peer);
+    if (gone && !hasPosted(peer)) {
+      fail(blame(Cause::kGone, peer));
+    }
+  }
+}
+
+void ShmExchange::throwIfPeerFailed(int peer) {
+  Failure& theirs = deskOf(peer).failure;
+  const uint64_t step = std::atomic_ref(theirs.step).load(std::memory_order_acquire);
+  if (step != 0 && step <= step_) {
+    fail(theirs);
+  }
+}
+
+void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) {
+  throwIfFailed();
+  step_.store(step_ + 1, std::memory_order_relaxed);
+  post(outgoing, lend);
+  for (int turn = 0; turn < worldSize_; ++turn) {
+    const int peer = (rank_ + turn) % worldSize_;
+    std::byte* place = outgoing[rank_].data;
+    if (peer != rank_) {
+      awaitPost(peer);
+      Post& theirs = postOf(peer);
+      if (theirs.signature != signature_) {
+        Failure mismatch = blame(Cause::kMismatch, peer);
+        mismatch.ours = signature_;
+        mismatch.theirs = theirs.signature;
+        fail(mismatch);
+      }
+      throwIfPeerFailed(peer);
+      place = reinterpret_cast<std::byte*>(theirs.places()[rank_]);
+    }
+    Piece& piece = incoming[peer];
+    if (piece.data == nullptr) {
+      piece.data = place;
+    } else if (piece.data != place && piece.bytes > 0) {
+      std::memcpy(piece.data, place, piece.bytes);
+    }
+  }
+}
+
+Failure ShmExchange::blame(Cause cause, int peer) const {
+  return {.step = step_,
+          .cause = static_cast<uint64_t>(cause),
+          .reporter = static_cast<uint64_t>(rank_),
+          .peer = static_cast<uint64_t>(peer),
+          .timeoutMs = static_cast<uint64_t>(patience_.timeout.count() * 1000),
+          .ours = {},
+          .theirs = {}};
+}
+
+void ShmExchange::record(const Failure& failure, const std::string& reason) {
+  failure_.set(reason);
+  std::call_once(published_, [&] {
+    Failure& own = deskOf(rank_).failure;
+    constexpr size_t kRest = offsetof(Failure, cause);
+    std::memcpy(&own.cause, &failure.cause, sizeof(Failure) - kRest);
+    std::atomic_ref(own.step).store(failure.step, std::memory_order_release);
+  });
+}
+
+void ShmExchange::fail(const Failure& failure) {
+  record(failure, describe(failure));
+  throw Error(failure_.reason());
+}
+
+// The step under way is posted, so the peers may finish it.
+void ShmExchange::stop(const std::string& reason) {
+  Failure stopped = blame(Cause::kStopped, rank_);
+  ++stopped.step;
+  record(stopped, reason);
+}
+
+void ShmExchange::throwIfFailed() const {
+  if (failure_.isSet()) {
+    throw Error(failure_.reason());
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,80 @@
+// What the kernels of a GPU communicator keep where. Host and device both use these offsets.
+#pragma once
+
+#include "link/status.h"
+#include "plan/planner.h"
+
+namespace car {
+
+inline constexpr int kMaxBlocks = 128;
+inline constexpr int kMaxThreads = 512;
+
+/// The most that one fused kernel handles.
+inline constexpr size_t kChunkBytes = 16 * kMiB;
+
+/// A call's signature, and the address of its data. Each word carries the step's low 16 bits.
+struct alignas(32) Header {
+  uint64_t options;
+  uint64_t count;
+  uint64_t refusals;
+  uint64_t source;
+};
+
+/// The start of a rank's heap. Peers write it, each to the elements under its own rank, and only
+/// the owner reads it.
+struct alignas(4096) Control {
+  /// By the step's parity.
+  Header headers[2][kMaxPeers];
+  /// By barrier and block: the last step in which the peer's block got there.
+  uint64_t flags[2][kMaxBlocks][kMaxPeers];
+  Failure aborts[kMaxPeers];
+  uint64_t probes[kMaxPeers];
+};
+
+/// In this rank's own memory.
+struct alignas(4096) State {
+  /// The last step that has ended. Each block has a copy, so that none waits for another.
+  uint64_t steps[kMaxBlocks];
+  uint64_t failed;
+  uint64_t refusals;
+  /// The last step in which a block took on filling the output.
+  uint64_t poisoned;
+};
+
+/// Byte offsets in a rank's heap, after its Control.
+struct HeapMap {
+  /// A copy of this rank's input, which peers read.
+  static constexpr size_t kStaging = sizeof(Control);
+  /// The slice that this rank has reduced, which peers read.
+  static constexpr size_t kResult = kStaging + kChunkBytes;
+  /// Slots that peers write: by the step's parity, one for each of them.
+  static constexpr size_t kSlots = kResult + (kChunkBytes / 2);
+
+  /// In each set. A peer's slot is its rank, so that the offset is a constant in a kernel; only the
+  /// large slot between two ranks goes without an unused twin.
+  CAR_INLINE static constexpr size_t slots(int worldSize) { return worldSize == 2 ? 1 : kMaxPeers; }
+
+  CAR_INLINE static constexpr size_t slotSetBytes(int worldSize) {
+    return slots(worldSize) * pushLimit(worldSize);
+  }
+
+  static size_t bytes(int worldSize) { return kSlots + (2 * slotSetBytes(worldSize)); }
+};
+
+/// The first argument of every kernel that takes part in the protocol.
+struct Group {
+  int rank;
+  int worldSize;
+  /// All null without peer memory.
+  std::byte* heaps[kMaxPeers];
+  State* state;
+  Status* status;
+  uint64_t timeoutTicks;
+  uint64_t timeoutMs;
+  /// The largest grid. It is the same on all ranks, and all their grids fit on the GPUs at once.
+  uint32_t maxBlocks;
+  bool dependentLaunch;
+  uint32_t experiment;
+};
+
+}  // namespace car

@@ -1,0 +1,65 @@
+// From a run-time dtype to its C++ type and its properties.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+
+#include "car/types.h"
+#include "format/numeric.h"
+
+namespace car {
+
+struct Float16 {
+  uint16_t bits;
+};
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+inline constexpr std::array kDTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16,
+                                    DType::kFloat64, DType::kInt32,   DType::kInt64};
+
+/// Calls `visitor(T{})` with the type that stores `dtype`.
+template <class Visitor>
+decltype(auto) visit(DType dtype, const Visitor& visitor) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return visitor(float{});
+    case DType::kFloat16:
+      return visitor(Float16{});
+    case DType::kBFloat16:
+      return visitor(BFloat16{});
+    case DType::kFloat64:
+      return visitor(double{});
+    case DType::kInt32:
+      return visitor(int32_t{});
+    case DType::kInt64:
+      return visitor(int64_t{});
+  }
+  throw std::invalid_argument("dtype is no car::DType");
+}
+
+inline size_t elementBytes(DType dtype) {
+  return visit(dtype, [](auto element) { return sizeof(element); });
+}
+
+/// Calls `visitor(T{})` with the unsigned integer as wide as `dtype`, for code that only moves it.
+template <class Visitor>
+void visitBits(DType dtype, const Visitor& visitor) {
+  const size_t bytes = elementBytes(dtype);
+  if (bytes == sizeof(uint16_t)) {
+    visitor(uint16_t{});
+  } else if (bytes == sizeof(uint32_t)) {
+    visitor(uint32_t{});
+  } else {
+    visitor(uint64_t{});
+  }
+}
+
+constexpr bool isFloating(DType dtype) {
+  return dtype != DType::kInt32 && dtype != DType::kInt64;
+}
+
+}  // namespace car

@@ -1,0 +1,119 @@
+// The arithmetic of a reduction, once for host and device. Elements widen to an accumulator,
+// combine in rank order, and narrow once. Host code must run with subnormals switched on.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
+#include "format/dtype.h"
+
+namespace car {
+
+template <class T>
+using Accumulator = std::conditional_t<sizeof(T) == 2, float, T>;
+
+template <class T>
+CAR_INLINE T widen(T value) {
+  return value;
+}
+
+CAR_INLINE float widen(BFloat16 value) {
+  return bitCast<float>(uint32_t{value.bits} << 16);
+}
+
+CAR_INLINE float widen(Float16 value) {
+#ifdef __CUDA_ARCH__
+  return __half2float(__ushort_as_half(value.bits));
+#else
+  const uint32_t sign = (value.bits & 0x8000U) << 16;
+  const uint32_t shifted = (value.bits & 0x7fffU) << 13;
+  // The product corrects the exponent's bias, for subnormals too.
+  const auto finite = bitCast<uint32_t>(bitCast<float>(shifted) * 0x1p112F);
+  return bitCast<float>(sign | (shifted >= (0x7c00U << 13) ? shifted | 0x7f800000U : finite));
+#endif
+}
+
+/// Drops the low `kDropped` bits, to the nearest and ties to even.
+template <int kDropped>
+CAR_INLINE uint32_t roundOff(uint32_t bits) {
+  return (bits + ((1U << (kDropped - 1)) - 1) + ((bits >> kDropped) & 1U)) >> kDropped;
+}
+
+template <class T>
+CAR_INLINE T narrow(Accumulator<T> value) {
+  return value;
+}
+
+template <>
+CAR_INLINE BFloat16 narrow<BFloat16>(float value) {
+#ifdef __CUDA_ARCH__
+  return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
+#else
+  const auto bits = bitCast<uint32_t>(value);
+  return {static_cast<uint16_t>((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fffU : roundOff<16>(bits))};
+#endif
+}
+
+template <>
+CAR_INLINE Float16 narrow<Float16>(float value) {
+#ifdef __CUDA_ARCH__
+  return {__half_as_ushort(__float2half_rn(value))};
+#else
+  const auto bits = bitCast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7fffffffU;
+  uint32_t result = 0;
+  if (magnitude > 0x7f800000U) {
+    result = 0x7fffU;
+  } else if (magnitude >= bitCast<uint32_t>(0x1p16F)) {
+    result = 0x7c00U;
+  } else if (magnitude >= bitCast<uint32_t>(0x1p-14F)) {
+    result = roundOff<13>(magnitude - (112U << 23));
+  } else {
+    // Floats in [0.5, 1) are 2^-24 apart, as float16 subnormals are, so the sum does the rounding.
+    result = bitCast<uint32_t>(bitCast<float>(magnitude) + 0.5F) - bitCast<uint32_t>(0.5F);
+  }
+  return {static_cast<uint16_t>(((bits >> 16) & 0x8000U) | result)};
+#endif
+}
+
+/// Integers wrap.
+template <class A>
+CAR_INLINE A add(A left, A right) {
+  if constexpr (std::is_integral_v<A>) {
+    using Unsigned = std::make_unsigned_t<A>;
+    return static_cast<A>(static_cast<Unsigned>(left) + static_cast<Unsigned>(right));
+  } else {
+    return left + right;
+  }
+}
+
+/// The larger or the smaller value. NaN wins, and -0 is below +0.
+template <class A>
+CAR_INLINE A extremum(A left, A right, bool largest) {
+  const A ordered = (left > right) == largest ? left : right;
+  if constexpr (std::is_integral_v<A>) {
+    return ordered;
+  } else {
+    using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
+    const auto leftBits = bitCast<Bits>(left);
+    const auto rightBits = bitCast<Bits>(right);
+    // Equal values differ in the sign of zero at most.
+    const auto tied = bitCast<A>(largest ? leftBits & rightBits : leftBits | rightBits);
+    const bool unordered = left != left || right != right;  // NOLINT(misc-redundant-expression)
+    const A number = left == right ? tied : ordered;
+    return unordered ? bitCast<A>(~Bits{0} >> 1) : number;
+  }
+}
+
+/// A true division: multiplying by the reciprocal gives other bits.
+template <class A>
+CAR_INLINE A average(A sum, int worldSize) {
+  return sum / static_cast<A>(worldSize);
+}
+
+}  // namespace car

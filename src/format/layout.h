@@ -1,0 +1,71 @@
+// Where a tensor's elements lie, in logical (row-major) order.
+#pragma once
+
+#include <cstdint>
+
+#include "car/types.h"
+#include "format/numeric.h"
+
+namespace car {
+
+/// A tensor has fewer elements than two to this power.
+inline constexpr int kCountBits = 48;
+
+/// A tensor without its dimensions of size 1, and with neighbours merged where the strides allow.
+/// Dimension 0 is the innermost. Indices past the end wrap around, which is how a bias repeats.
+struct Layout {
+  /// Throws std::invalid_argument, naming `argument`, if the view is malformed.
+  Layout(const TensorView& view, const char* argument);
+
+  CAR_INLINE int64_t offsetOf(int64_t index) const {
+    int64_t offset = 0;
+    for (int dim = 0; dim < dims; ++dim) {
+      offset += index % sizes[dim] * strides[dim];
+      index /= sizes[dim];
+    }
+    return offset;
+  }
+
+  /// An element may lie at any address: those of a mapped safetensors file often do.
+  template <class Bits>
+  CAR_INLINE Bits read(int64_t offset) const {
+    const std::byte* element = data + (offset * sizeof(Bits));
+    if (reinterpret_cast<uintptr_t>(data) % sizeof(Bits) == 0) {
+      return *reinterpret_cast<const Bits*>(element);
+    }
+    Bits bits;
+    memcpy(&bits, element, sizeof(Bits));
+    return bits;
+  }
+
+  template <class Bits>
+  CAR_INLINE void write(int64_t offset, Bits bits) const {
+    std::byte* element = data + (offset * sizeof(Bits));
+    if (reinterpret_cast<uintptr_t>(data) % sizeof(Bits) == 0) {
+      *reinterpret_cast<Bits*>(element) = bits;
+    } else {
+      memcpy(element, &bits, sizeof(Bits));
+    }
+  }
+
+  /// Dense, and aligned to its elements and to `alignment` bytes.
+  bool isFlat(size_t alignment = 1) const;
+
+  /// Whether a stride of 0 makes elements share an address.
+  bool repeatsElements() const;
+
+  /// Whether the address ranges meet.
+  bool overlaps(const Layout& other) const;
+
+  bool sameElementsAs(const Layout& other) const;
+
+  std::byte* data;
+  DType dtype;
+  int64_t count = 1;
+  int dims = 0;
+  // Only the first `dims` are set: clearing the rest would cost every call.
+  int64_t sizes[kCountBits];
+  int64_t strides[kCountBits];
+};
+
+}  // namespace car

@@ -1,0 +1,40 @@
+#include <array>
+
+#include "car/types.h"
+
+namespace car {
+namespace {
+
+template <class Enum, size_t kCount>
+std::string_view pick(Enum value, const std::array<const char*, kCount>& names) {
+  const auto index = static_cast<size_t>(value);
+  return index < kCount ? names[index] : "unknown";
+}
+
+}  // namespace
+
+std::string_view name(DType dtype) {
+  return pick(dtype, std::array{"float32", "float16", "bfloat16", "float64", "int32", "int64"});
+}
+
+std::string_view name(ReduceOp op) {
+  return pick(op, std::array{"sum", "avg", "max", "min"});
+}
+
+std::string_view name(Algorithm algorithm) {
+  return pick(algorithm, std::array{"auto", "one_shot", "two_shot", "nccl"});
+}
+
+std::string_view name(Route route) {
+  return pick(route, std::array{"custom", "nccl"});
+}
+
+std::string_view name(Transport transport) {
+  return pick(transport, std::array{"auto", "p2p", "nccl"});
+}
+
+std::string_view name(DeviceType type) {
+  return pick(type, std::array{"cpu", "cuda"});
+}
+
+}  // namespace car

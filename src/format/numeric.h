@@ -1,0 +1,39 @@
+// Small arithmetic for host and device.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define CAR_INLINE __host__ __device__ __forceinline__
+#else
+#define CAR_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace car {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+
+/// The width of a kernel's accesses, and so the alignment that its buffers have.
+inline constexpr size_t kVectorBytes = 16;
+
+template <class T>
+CAR_INLINE constexpr T divideUp(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+CAR_INLINE constexpr T roundUp(T value, T multiple) {
+  return divideUp(value, multiple) * multiple;
+}
+
+template <class To, class From>
+CAR_INLINE To bitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+}  // namespace car

@@ -1,0 +1,53 @@
+// One-shot by pulling: for integers, and for messages too large to push.
+//
+// 1. A rank whose input the peers cannot read in place copies it to its staging area.
+// 2. After the opening barrier, each rank reads all inputs whole, and reduces them into its output.
+// 3. The closing barrier frees the inputs.
+
+#include "fused/pull.cuh"
+
+namespace car {
+namespace {
+
+template <class T, int kCapacity>
+CAR_FUSED_KERNEL void pullOneShotKernel(const __grid_constant__ Group group,
+                                        const __grid_constant__ FusedTask task,
+                                        const __grid_constant__ Offer offer) {
+  __shared__ Sources sources;
+  const LocalSpan output(task.output, task.bytes);
+
+  awaitEarlierKernels();
+  Step step(group);
+  if (offer.staged && step.ok()) {
+    stage(group, task, 0, output.vectors());
+  }
+  if (openSources(step, group, task, offer, sources)) {
+    reduceSources<T, kCapacity>(sources, group.worldSize, task.reduction, 0, output.vectors(),
+                                [&](uint32_t i, Vector result) { output.store(i, result); });
+    closeSources(step);
+  }
+  step.finish(output, task.reduction.dtype);
+}
+
+struct Family {
+  using Kernel = PullKernel;
+
+  template <class T, int kCapacity>
+  static Kernel kernel() {
+    return pullOneShotKernel<T, kCapacity>;
+  }
+};
+
+}  // namespace
+
+void pullOneShot(const Group& group, const FusedTask& task, const Offer& offer, Stream stream) {
+  launch(instanceFor<Family>(task.reduction.dtype, group.worldSize),
+         pullLaunch(group, divideUp<uint32_t>(task.bytes, kVectorBytes), stream), group, task,
+         offer);
+}
+
+void loadPullOneShot(int worldSize) {
+  loadInstances<Family>(worldSize);
+}
+
+}  // namespace car

@@ -1,0 +1,132 @@
+#include "link/bootstrap.h"
+
+#include "format/text.h"
+#include "link/message.h"
+
+namespace car {
+
+Bootstrap::Bootstrap(Store& store, int rank, int worldSize, Patience patience)
+    : store_(store), rank_(rank), worldSize_(worldSize), patience_(std::move(patience)) {
+  const std::string counter = concat("car/attempts/", rank);
+  const int attempt = std::stoi(store.get(counter).value_or("0")) + 1;
+  store.set(counter, std::to_string(attempt));
+  prefix_ = concat("car/", attempt, "/");
+}
+
+std::string Bootstrap::key(const std::string& name) const {
+  return concat(prefix_, round_, "/", name);
+}
+
+void Bootstrap::throwIfAbandoned() {
+  if (const auto reason = store_.get(prefix_ + "abandoned")) {
+    throw Error(*reason);
+  }
+}
+
+std::string Bootstrap::whoIsMissing(int author) {
+  for (int peer = 0; peer < worldSize_; ++peer) {
+    if (!store_.get(key(std::to_string(peer)))) {
+      return concat("rank ", peer);
+    }
+  }
+  return concat("rank ", author);
+}
+
+std::string Bootstrap::await(const std::string& name, int author) {
+  for (Wait wait(patience_);; wait.pause()) {
+    const bool gone = isGone_ && isGone_(author);
+    if (auto value = store_.get(key(name))) {
+      return *std::move(value);
+    }
+    throwIfAbandoned();
+    if (gone) {
+      throw Error(concat("rank ", author, " exited during set-up"));
+    }
+    if (wait.expired()) {
+      throw Error(concat("timed out after ", patience_.timeout.count(), " s waiting for ",
+                         whoIsMissing(author), " to join set-up; every rank must take part"));
+    }
+  }
+}
+
+// Rank 0 collects and republishes, so the store's load grows with the ranks, not their square.
+std::vector<std::string> Bootstrap::allGather(const std::string& mine) {
+  store_.set(key(std::to_string(rank_)), mine);
+  if (rank_ == 0) {
+    MessageWriter all;
+    for (int peer = 0; peer < worldSize_; ++peer) {
+      all.putText(await(std::to_string(peer), peer));
+    }
+    store_.set(key("all"), all.bytes());
+  }
+  const std::string all = await("all", 0);
+  ++round_;
+  std::vector<std::string> values;
+  for (MessageReader reader(all); !reader.done();) {
+    values.push_back(reader.getText());
+  }
+  return values;
+}
+
+void Bootstrap::together(const std::function<void()>& step) {
+  std::string error = errorOf(step);
+  if (!error.empty() && !store_.get(key("gave-up"))) {
+    store_.set(key("gave-up"), concat("rank ", rank_, ": ", error));
+  }
+  const std::string firstCause = key("gave-up");
+  for (const std::string& theirs : allGather(error)) {
+    if (!theirs.empty()) {
+      throw Unavailable(store_.get(firstCause).value_or(theirs));
+    }
+  }
+}
+
+void Bootstrap::throwIfPeerGaveUp() {
+  throwIfAbandoned();
+  if (const auto reason = store_.get(key("gave-up"))) {
+    throw Error(*reason);
+  }
+  for (int peer = 0; isGone_ && peer < worldSize_; ++peer) {
+    if (isGone_(peer)) {
+      throw Error(concat("rank ", peer, " exited during set-up"));
+    }
+  }
+}
+
+void Bootstrap::abandon(const std::string& reason) noexcept {
+  try {
+    if (!store_.get(prefix_ + "abandoned")) {
+      store_.set(prefix_ + "abandoned", concat("rank ", rank_, " gave up: ", reason));
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Without the store, the peers have their own errors or their timeout.
+  }
+}
+
+void Bootstrap::finish() {
+  store_.set(key(std::to_string(rank_)), "done");
+  for (int peer = 1; rank_ == 0 && peer < worldSize_; ++peer) {
+    await(std::to_string(peer), peer);
+  }
+}
+
+std::string errorOf(const std::function<void()>& step) {
+  try {
+    step();
+    return {};
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+void throwFirst(const std::vector<std::string>& errors) {
+  for (size_t rank = 0; rank < errors.size(); ++rank) {
+    if (!errors[rank].empty()) {
+      throw Unavailable(concat("rank ", rank, ": ", errors[rank]));
+    }
+  }
+}
+
+}  // namespace car

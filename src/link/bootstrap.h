@@ -1,0 +1,67 @@
+// Set-up over a store: rounds in which every rank hears from every other.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "car/errors.h"
+#include "car/store.h"
+#include "link/wait.h"
+
+namespace car {
+
+/// A step of set-up did not work, and every rank knows. So they can fall back together.
+class Unavailable : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A rank's n-th Bootstrap on a store pairs with its peers' n-th.
+class Bootstrap {
+ public:
+  Bootstrap(Store& store, int rank, int worldSize, Patience patience);
+
+  int rank() const { return rank_; }
+  int worldSize() const { return worldSize_; }
+  const Patience& patience() const { return patience_; }
+
+  std::vector<std::string> allGather(const std::string& mine);
+
+  /// Runs `step` on every rank. If it throws on any, throws Unavailable on all.
+  void together(const std::function<void()>& step);
+
+  /// For a step that waits for its peers: throws if it failed on one of them.
+  void throwIfPeerGaveUp();
+
+  /// Lets later rounds notice a dead rank before the timeout.
+  void watch(std::function<bool(int)> isGone) { isGone_ = std::move(isGone); }
+
+  /// Makes the peers' rounds throw.
+  void abandon(const std::string& reason) noexcept;
+
+  /// Keeps rank 0, which often hosts the store, until the others have read all they need.
+  void finish();
+
+ private:
+  std::string key(const std::string& name) const;
+  std::string await(const std::string& name, int author);
+  std::string whoIsMissing(int author);
+  void throwIfAbandoned();
+
+  Store& store_;
+  int rank_;
+  int worldSize_;
+  Patience patience_;
+  std::string prefix_;
+  int round_ = 0;
+  std::function<bool(int)> isGone_;
+};
+
+/// Returns what `step` threw, or nothing. Lets Interrupted through.
+std::string errorOf(const std::function<void()>& step);
+
+/// Throws Unavailable with the first of the ranks' errors that is not empty.
+void throwFirst(const std::vector<std::string>& errors);
+
+}  // namespace car

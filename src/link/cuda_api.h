@@ -1,0 +1,73 @@
+// The CUDA driver, found at first use, and scopes for calling CUDA without side effects.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+namespace car {
+
+struct Driver {
+  decltype(&cuGetErrorString) getErrorString;
+  decltype(&cuDeviceGet) deviceGet;
+  decltype(&cuDevicePrimaryCtxRetain) primaryCtxRetain;
+  decltype(&cuCtxGetCurrent) ctxGetCurrent;
+  decltype(&cuCtxPushCurrent) ctxPushCurrent;
+  decltype(&cuCtxPopCurrent) ctxPopCurrent;
+  decltype(&cuMemGetAllocationGranularity) memGetAllocationGranularity;
+  decltype(&cuMemCreate) memCreate;
+  decltype(&cuMemRelease) memRelease;
+  decltype(&cuMemExportToShareableHandle) memExport;
+  decltype(&cuMemImportFromShareableHandle) memImport;
+  decltype(&cuMemAddressReserve) memAddressReserve;
+  decltype(&cuMemAddressFree) memAddressFree;
+  decltype(&cuMemMap) memMap;
+  decltype(&cuMemUnmap) memUnmap;
+  decltype(&cuMemSetAccess) memSetAccess;
+};
+
+/// Throws Error, with the remedy, if there is no driver or it is too old.
+const Driver& driver();
+
+[[noreturn]] void throwCuda(cudaError_t result, const char* what);
+
+inline void checkCuda(cudaError_t result, const char* what) {
+  if (result != cudaSuccess) {
+    throwCuda(result, what);
+  }
+}
+
+void checkCuda(CUresult result, const char* what);
+
+/// A GPU and its primary context, which stays for the life of the process, as the runtime's does.
+struct Gpu {
+  static Gpu open(int index);
+
+  int index = 0;
+  CUcontext context = nullptr;
+};
+
+/// Makes a GPU current for a scope. Unlike cudaSetDevice, leaving it opens no other device.
+class GpuScope {
+ public:
+  explicit GpuScope(const Gpu& gpu);
+  GpuScope(const GpuScope&) = delete;
+  GpuScope& operator=(const GpuScope&) = delete;
+  ~GpuScope();
+
+ private:
+  bool pushed_ = false;
+};
+
+/// Lets this thread allocate, free and query while a stream is capturing, without harm to that.
+class BesideCapture {
+ public:
+  BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  BesideCapture(const BesideCapture&) = delete;
+  BesideCapture& operator=(const BesideCapture&) = delete;
+  ~BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace car

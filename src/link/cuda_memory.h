@@ -1,0 +1,31 @@
+// GPU memory. Letting go of a mapping never blocks: it is freed in the background, once the work
+// that the device has queued is done.
+#pragma once
+
+#include "link/cuda_api.h"
+#include "link/memory.h"
+
+namespace car {
+
+/// Memory that peers can map. The driver counts its users, so it outlives an owner that dies.
+/// It is not zeroed. Mapping fails where this GPU cannot reach the owner's.
+class PeerMemory final : public ShareableMemory {
+ public:
+  explicit PeerMemory(const Gpu& gpu) : gpu_(gpu) {}
+
+  Allocation allocate(size_t bytes) override;
+  Mapping map(const Descriptor& descriptor, size_t bytes) override;
+
+ private:
+  Mapping mapHandle(CUmemGenericAllocationHandle handle, size_t bytes);
+
+  Gpu gpu_;
+};
+
+/// Memory for this rank alone.
+Mapping allocateOnGpu(const Gpu& gpu, size_t bytes);
+
+/// Pins host memory. Returns its address on the GPU, which keeps it alive and pinned.
+Mapping pinForGpu(const Gpu& gpu, const Mapping& host, size_t bytes);
+
+}  // namespace car

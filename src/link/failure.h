@@ -1,0 +1,54 @@
+// Why a call failed: a record that a kernel or a CPU rank writes, and its words for people.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+#include "link/wait.h"
+#include "plan/signature.h"
+
+namespace car {
+
+enum class Cause : uint8_t {
+  kMismatch,
+  kTimeout,
+  kGone,
+  /// The host of `peer` ended the call: it was cancelled or interrupted, or NCCL failed.
+  kStopped,
+};
+
+/// Made of whole words, since it is copied between ranks word by word.
+struct Failure {
+  /// The exchange that failed, counted from 1. It is written last: 0 means no failure.
+  uint64_t step;
+  uint64_t cause;
+  /// Who noticed, and whom it blames.
+  uint64_t reporter;
+  uint64_t peer;
+  /// The reporter's timeout.
+  uint64_t timeoutMs;
+  /// With kMismatch: the reporter's call and the peer's.
+  Signature ours;
+  Signature theirs;
+};
+
+std::string describe(const Failure& failure);
+
+/// Keeps the first reason that a communicator failed for. Any thread may use it.
+class FailureLatch {
+ public:
+  void set(const std::string& reason);
+  bool isSet() const { return set_.load(std::memory_order_acquire); }
+
+  /// Only once `isSet()`.
+  const std::string& reason() const { return reason_; }
+
+ private:
+  std::mutex mutex_;
+  std::string reason_;
+  std::atomic<bool> set_{false};
+};
+
+}  // namespace car

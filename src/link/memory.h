@@ -1,0 +1,36 @@
+// Memory that can be handed to another process as a file descriptor.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "link/posix.h"
+
+namespace car {
+
+/// Mapped memory. It is unmapped when the last copy of the pointer goes.
+using Mapping = std::shared_ptr<std::byte>;
+
+class ShareableMemory {
+ public:
+  struct Allocation {
+    Mapping mapping;
+    Descriptor descriptor;
+    /// What `map` needs: the size after rounding up.
+    size_t bytes = 0;
+  };
+
+  virtual ~ShareableMemory() = default;
+
+  virtual Allocation allocate(size_t bytes) = 0;
+  virtual Mapping map(const Descriptor& descriptor, size_t bytes) = 0;
+};
+
+/// Anonymous files, zeroed. They take no room in /dev/shm and go with their last user.
+class HostMemory final : public ShareableMemory {
+ public:
+  Allocation allocate(size_t bytes) override;
+  Mapping map(const Descriptor& descriptor, size_t bytes) override;
+};
+
+}  // namespace car

@@ -1,0 +1,234 @@
+#include "link/mesh.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <list>
+#include <optional>
+
+#include "format/numeric.h"
+#include "format/text.h"
+#include "link/message.h"
+
+namespace car {
+namespace {
+
+constexpr size_t kMaxParcelBytes = 64 * kKiB;
+constexpr size_t kTokenBytes = 16;
+constexpr size_t kMaxStrangers = 64;
+
+struct Address {
+  explicit Address(const std::string& name)
+      : length(offsetof(sockaddr_un, sun_path) + 1 + name.size()) {
+    raw.sun_family = AF_UNIX;
+    name.copy(&raw.sun_path[1], sizeof(raw.sun_path) - 1);
+  }
+
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&raw); }
+
+  sockaddr_un raw{};
+  socklen_t length;
+};
+
+// A message with room for one descriptor.
+struct Envelope {
+  Envelope(const char* bytes, size_t size) : content{const_cast<char*>(bytes), size} {
+    header.msg_iov = &content;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+
+  iovec content;
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{};
+};
+
+Descriptor openSocket() {
+  Descriptor opened(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!opened) {
+    throwErrno("opening a Unix socket");
+  }
+  return opened;
+}
+
+bool isThisUser(const Descriptor& connection) {
+  ucred peer{};
+  socklen_t length = sizeof(peer);
+  return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+         peer.uid == geteuid();
+}
+
+// A peer that has hung up is no error here: receiving from it says so.
+void post(const Descriptor& connection, const std::string& bytes, int descriptor) {
+  Envelope envelope(bytes.data(), bytes.size());
+  if (descriptor >= 0) {
+    cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
+    control->cmsg_level = SOL_SOCKET;
+    control->cmsg_type = SCM_RIGHTS;
+    control->cmsg_len = CMSG_LEN(sizeof(int));
+    std::memcpy(CMSG_DATA(control), &descriptor, sizeof(int));
+  } else {
+    envelope.header.msg_control = nullptr;
+    envelope.header.msg_controllen = 0;
+  }
+  if (sendmsg(connection.get(), &envelope.header, MSG_NOSIGNAL) < 0 && errno != EPIPE &&
+      errno != ECONNRESET) {
+    throwErrno("sending to a peer");
+  }
+}
+
+// Nothing if no message is there yet; an empty parcel if the peer has hung up.
+std::optional<Mesh::Parcel> collect(const Descriptor& connection) {
+  Mesh::Parcel parcel{std::string(kMaxParcelBytes, '\0'), {}};
+  Envelope envelope(parcel.bytes.data(), parcel.bytes.size());
+  const ssize_t size = recvmsg(connection.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+  if (size < 0) {
+    return errno == EAGAIN || errno == EINTR ? std::nullopt : std::optional(Mesh::Parcel{});
+  }
+  parcel.bytes.resize(size);
+  const cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
+  if (control != nullptr && control->cmsg_type == SCM_RIGHTS &&
+      control->cmsg_len >= CMSG_LEN(sizeof(int))) {
+    int descriptor = -1;
+    std::memcpy(&descriptor, CMSG_DATA(control), sizeof(int));
+    parcel.descriptor = Descriptor(descriptor);
+  }
+  return parcel;
+}
+
+std::string greeting(const std::string& secret, int rank) {
+  return concat(secret, " ", rank);
+}
+
+}  // namespace
+
+Mesh::Mesh(Bootstrap& bootstrap)
+    : rank_(bootstrap.rank()), patience_(bootstrap.patience()), sockets_(bootstrap.worldSize()) {
+  const std::string name = "mylib-car-" + randomToken(kTokenBytes);
+  const std::string secret = randomToken(kTokenBytes);
+  Descriptor listener;
+  bootstrap.together([&] {
+    listener = openSocket();
+    const Address address(name);
+    if (bind(listener.get(), address.get(), address.length) != 0 ||
+        listen(listener.get(), SOMAXCONN) != 0) {
+      throwErrno("listening on a Unix socket");
+    }
+  });
+  const auto cards = bootstrap.allGather(MessageWriter().putText(name).putText(secret).bytes());
+  bootstrap.together([&] {
+    for (int peer = 0; peer < rank_; ++peer) {
+      MessageReader card(cards[peer]);
+      const Address address(card.getText());
+      sockets_[peer] = openSocket();
+      if (connect(sockets_[peer].get(), address.get(), address.length) != 0) {
+        throwErrno("connecting to a peer (do the ranks share a network namespace?)");
+      }
+      if (!isThisUser(sockets_[peer])) {
+        throw Error(concat("rank ", peer, " runs as another user"));
+      }
+      post(sockets_[peer], greeting(card.getText(), rank_), -1);
+    }
+    acceptHigherRanks(bootstrap, listener, secret);
+  });
+}
+
+void Mesh::acceptHigherRanks(Bootstrap& bootstrap, const Descriptor& listener,
+                             const std::string& secret) {
+  const auto firstMissing = [&] {
+    const auto missing = std::find_if(sockets_.begin() + rank_ + 1, sockets_.end(),
+                                      [](const Descriptor& connection) { return !connection; });
+    return static_cast<int>(missing - sockets_.begin());
+  };
+  // Whether the connection is dealt with: taken in as a rank's, or found to be a stranger's.
+  const auto settle = [&](Descriptor& connection) {
+    const auto parcel = collect(connection);
+    for (int peer = rank_ + 1; parcel && peer < worldSize(); ++peer) {
+      if (!sockets_[peer] && parcel->bytes == greeting(secret, peer)) {
+        std::swap(sockets_[peer], connection);
+      }
+    }
+    return parcel.has_value();
+  };
+
+  std::list<Descriptor> silent;
+  for (Wait wait(patience_);;) {
+    Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    const bool idle = !connection;
+    if (connection && isThisUser(connection)) {
+      silent.push_back(std::move(connection));
+    }
+    silent.remove_if(settle);
+    if (silent.size() > kMaxStrangers + sockets_.size()) {
+      silent.pop_front();
+    }
+    if (firstMissing() == worldSize()) {
+      return;
+    }
+    if (wait.expired()) {
+      throw Error(concat("timed out waiting for rank ", firstMissing(), " to connect"));
+    }
+    if (idle) {
+      bootstrap.throwIfPeerGaveUp();
+      wait.pause();
+    }
+  }
+}
+
+Mesh::Parcel Mesh::receiveFrom(int peer) {
+  for (Wait wait(patience_);;) {
+    const bool gone = isGone_ && isGone_(peer);
+    auto parcel = collect(sockets_[peer]);
+    if (parcel && !parcel->bytes.empty()) {
+      return *std::move(parcel);
+    }
+    if (parcel || gone) {
+      throw Error(concat("rank ", peer, " has exited or closed its communicator"));
+    }
+    if (wait.expired()) {
+      throw Error(concat("timed out after ", patience_.timeout.count(), " s waiting for rank ",
+                         peer, " to share memory"));
+    }
+    pollfd readable{sockets_[peer].get(), POLLIN, 0};
+    poll(&readable, 1, kTick.count());
+  }
+}
+
+std::vector<Mesh::Parcel> Mesh::allGather(const std::string& bytes, int descriptor) {
+  // Framed, because an empty message cannot be told from a hang-up.
+  const std::string framed = MessageWriter().putText(bytes).bytes();
+  for (int peer = 0; peer < worldSize(); ++peer) {
+    if (peer != rank_) {
+      post(sockets_[peer], framed, descriptor);
+    }
+  }
+  std::vector<Parcel> parcels(worldSize());
+  for (int peer = 0; peer < worldSize(); ++peer) {
+    parcels[peer] = peer == rank_ ? Parcel{framed, {}} : receiveFrom(peer);
+    parcels[peer].bytes = MessageReader(parcels[peer].bytes).getText();
+  }
+  return parcels;
+}
+
+std::string hostId() {
+  if (const char* given = std::getenv("MYLIB_HOST_ID")) {
+    return given;
+  }
+  // Containers on one host differ in their names, but share the kernel's boot id.
+  std::string id;
+  if (std::ifstream("/proc/sys/kernel/random/boot_id") >> id) {
+    return id;
+  }
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+}  // namespace car

@@ -1,0 +1,48 @@
+// Sockets between the ranks of one host, which carry the descriptors of shared memory.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "link/bootstrap.h"
+#include "link/posix.h"
+
+namespace car {
+
+/// The sockets are abstract, so they leave no file behind. A connection is kept only if it comes
+/// from this user and opens with a secret that went through the store.
+class Mesh {
+ public:
+  struct Parcel {
+    std::string bytes;
+    Descriptor descriptor;
+  };
+
+  /// Collective. Throws Unavailable on all ranks if some cannot connect.
+  explicit Mesh(Bootstrap& bootstrap);
+
+  int rank() const { return rank_; }
+  int worldSize() const { return static_cast<int>(sockets_.size()); }
+
+  /// Collective. `descriptor` may be -1. This rank's own parcel comes back without it.
+  std::vector<Parcel> allGather(const std::string& bytes, int descriptor = -1);
+
+  /// Notices a dead rank whose socket a forked child holds open.
+  void watch(std::function<bool(int)> isGone) { isGone_ = std::move(isGone); }
+
+ private:
+  void acceptHigherRanks(Bootstrap& bootstrap, const Descriptor& listener,
+                         const std::string& secret);
+  Parcel receiveFrom(int peer);
+
+  int rank_;
+  Patience patience_;
+  std::vector<Descriptor> sockets_;
+  std::function<bool(int)> isGone_;
+};
+
+/// Equal for ranks that share a host. MYLIB_HOST_ID overrides it.
+std::string hostId();
+
+}  // namespace car

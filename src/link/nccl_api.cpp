@@ -1,0 +1,57 @@
+#include "link/nccl_api.h"
+
+#include <dlfcn.h>
+
+#include <array>
+
+#include "car/errors.h"
+#include "format/text.h"
+
+namespace car::nccl {
+
+Api findApi(bool mayLoad) {
+  constexpr const char* kLibrary = "libnccl.so.2";
+  void* library = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD);
+  // The fallback, RTLD_DEFAULT, finds a copy that is linked into the program.
+  if (library == nullptr && dlsym(RTLD_DEFAULT, "ncclGetVersion") == nullptr) {
+    library = mayLoad ? dlopen(kLibrary, RTLD_NOW) : nullptr;
+    if (library == nullptr) {
+      throw Error(concat(kLibrary, mayLoad ? " was not found" : " is not loaded in this process"));
+    }
+  }
+  const auto find = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library != nullptr ? library : RTLD_DEFAULT, name));
+    if (function == nullptr) {
+      throw Error(concat("this NCCL lacks ", name, "; use 2.18 or later"));
+    }
+  };
+  Api api{};
+  find(api.getUniqueId, "ncclGetUniqueId");
+  find(api.commInitRankConfig, "ncclCommInitRankConfig");
+  find(api.commGetAsyncError, "ncclCommGetAsyncError");
+  find(api.commAbort, "ncclCommAbort");
+  find(api.commDestroy, "ncclCommDestroy");
+  find(api.getErrorString, "ncclGetErrorString");
+  find(api.getLastError, "ncclGetLastError");
+  find(api.groupStart, "ncclGroupStart");
+  find(api.groupEnd, "ncclGroupEnd");
+  find(api.allReduce, "ncclAllReduce");
+  find(api.allGather, "ncclAllGather");
+  find(api.send, "ncclSend");
+  find(api.recv, "ncclRecv");
+  return api;
+}
+
+int typeOf(DType dtype) {
+  // In the order of DType: ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64, ncclInt32, ncclInt64.
+  constexpr std::array kTypes{7, 6, 9, 8, 2, 4};
+  return kTypes.at(static_cast<size_t>(dtype));
+}
+
+int opOf(ReduceOp op) {
+  // In the order of ReduceOp: ncclSum, ncclAvg, ncclMax, ncclMin.
+  constexpr std::array kOps{0, 4, 2, 3};
+  return kOps.at(static_cast<size_t>(op));
+}
+
+}  // namespace car::nccl

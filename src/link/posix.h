@@ -1,0 +1,43 @@
+// Small wrappers over system calls.
+#pragma once
+
+#include <unistd.h>
+
+#include <string>
+#include <utility>
+
+namespace car {
+
+/// Throws Error with `what` and the text of errno.
+[[noreturn]] void throwErrno(const char* what);
+
+/// Hexadecimal digits of `bytes` bytes from the kernel's generator.
+std::string randomToken(size_t bytes);
+
+/// Rises in the child at each fork. Cheaper to read than the process id.
+int forkGeneration();
+
+/// Owns a file descriptor.
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int fd) : fd_(fd) {}
+  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Descriptor() {
+    if (fd_ >= 0) {
+      ::close(fd_);
+    }
+  }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+}  // namespace car

@@ -1,0 +1,34 @@
+// The page of pinned host memory through which a rank's kernels and its watchdog talk. On one host,
+// the peers' watchdogs see it too.
+#pragma once
+
+#include <cstdint>
+
+#include "link/failure.h"
+
+namespace car {
+
+struct Status {
+  // Written by hosts, and read by kernels that have waited for a while.
+
+  /// Kernels count their deadlines in these, so pausing a whole job is harmless.
+  uint64_t ticks;
+  /// One bit for each rank that has died or left.
+  uint64_t gone;
+  /// 1 plus the rank whose host wants all waits ended, or 0.
+  uint64_t stoppedBy;
+
+  // Written by kernels.
+
+  /// The last steps that went into NCCL and came out of it.
+  alignas(64) uint64_t ncclEntered;
+  uint64_t ncclLeft;
+  /// Rises between the exchanges of a long call.
+  uint64_t ncclProgress;
+  Failure failure;
+
+  /// Why this rank's host stopped. Complete before any `stoppedBy` names this rank.
+  alignas(64) char reason[1024];
+};
+
+}  // namespace car

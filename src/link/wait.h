@@ -1,0 +1,38 @@
+// Deadlines for waits on the host.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace car {
+
+using Seconds = std::chrono::duration<double>;
+
+/// How often a sleeping wait, and the watchdog, look around.
+inline constexpr std::chrono::milliseconds kTick{20};
+
+struct Patience {
+  Seconds timeout;
+  std::function<bool()> interrupted;
+};
+
+/// One wait. A long gap between two looks counts as a short one, so a job that is stopped as a
+/// whole and then continued does not time out.
+class Wait {
+ public:
+  explicit Wait(const Patience& patience) : patience_(patience) {}
+
+  /// Throws Interrupted if the user asks for it.
+  bool expired();
+
+  /// Yields at first, then sleeps for longer as the wait goes on.
+  void pause() const;
+
+ private:
+  const Patience& patience_;
+  std::chrono::steady_clock::time_point lastLook_ = std::chrono::steady_clock::now();
+  Seconds waited_{0};
+  Seconds nextInterruptCheck_ = kTick;
+};
+
+}  // namespace car

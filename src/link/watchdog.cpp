@@ -1,0 +1,161 @@
+#include "link/watchdog.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cmath>
+
+#include "format/text.h"
+
+namespace car {
+namespace {
+
+// A peer may finish its part of an NCCL call and exit, just before this rank finishes its own.
+constexpr Seconds kGraceForGonePeer{2};
+
+uint64_t read(uint64_t& word) {
+  return std::atomic_ref(word).load(std::memory_order_acquire);
+}
+
+void write(uint64_t& word, uint64_t value) {
+  std::atomic_ref(word).store(value);
+}
+
+}  // namespace
+
+Watchdog::Watchdog(int rank, std::vector<Mapping> pages, Seconds timeout, const Roster* roster,
+                   NcclLink* nccl)
+    : rank_(rank),
+      pages_(std::move(pages)),
+      timeout_(timeout),
+      roster_(roster),
+      nccl_(nccl),
+      thread_([this] { run(); }) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::scoped_lock lock(mutex_);
+    quit_ = true;
+  }
+  wake_.notify_all();
+  thread_.join();
+}
+
+uint64_t Watchdog::ticksIn(Seconds timeout) {
+  return static_cast<uint64_t>(std::ceil(timeout / kTick));
+}
+
+bool Watchdog::hasFailed() {
+  Failure& reported = page(rank_).failure;
+  if (!failure_.isSet() && read(reported.step) != 0) {
+    std::string reason = describe(reported);
+    const auto peer = static_cast<int>(reported.peer);
+    if (static_cast<Cause>(reported.cause) == Cause::kStopped && pages_[peer] &&
+        read(page(peer).stoppedBy) != 0) {
+      reason = concat("rank ", peer, " stopped: ", page(peer).reason);
+    }
+    failure_.set(reason);
+  }
+  return failure_.isSet();
+}
+
+void Watchdog::throwIfFailed() {
+  if (hasFailed()) {
+    throw Error(failure_.reason());
+  }
+}
+
+void Watchdog::stop(const std::string& reason) {
+  if (!hasFailed()) {
+    failure_.set(reason);
+  }
+  std::call_once(published_, [&] {
+    Status& own = page(rank_);
+    failure_.reason().copy(own.reason, sizeof(own.reason) - 1);
+    write(own.stoppedBy, rank_ + 1);
+  });
+}
+
+// An aborted NCCL kernel runs on without its data, and may hand the peers garbage that looks like a
+// result. So they are told first, and their closing kernels find that out.
+void Watchdog::stopNccl(const std::string& reason, Seconds patience) {
+  stop(reason);
+  for (size_t peer = 0; peer < pages_.size(); ++peer) {
+    if (pages_[peer]) {
+      uint64_t running = 0;
+      std::atomic_ref(page(static_cast<int>(peer)).stoppedBy)
+          .compare_exchange_strong(running, rank_ + 1);
+    }
+  }
+  if (nccl_ != nullptr) {
+    nccl_->abort(patience);
+  }
+}
+
+void Watchdog::run() {
+  pthread_setname_np(pthread_self(), "car-watchdog");
+  std::unique_lock lock(mutex_);
+  for (uint64_t ticks = 1; !wake_.wait_for(lock, kTick, [&] { return quit_; }); ++ticks) {
+    write(page(rank_).ticks, ticks);
+    const int gonePeer = markGonePeers();
+    if (nccl_ != nullptr) {
+      watchNccl(gonePeer);
+    }
+  }
+}
+
+// Returns one of them, or -1.
+int Watchdog::markGonePeers() {
+  int found = -1;
+  for (int peer = 0; roster_ != nullptr && peer < static_cast<int>(pages_.size()); ++peer) {
+    if (roster_->isGone(peer)) {
+      found = peer;
+      if (peer < 64) {
+        std::atomic_ref(page(rank_).gone).fetch_or(uint64_t{1} << peer);
+      }
+    }
+  }
+  return found;
+}
+
+std::string Watchdog::whoIsLate(uint64_t step) const {
+  for (int peer = 0; peer < static_cast<int>(pages_.size()); ++peer) {
+    if (pages_[peer] && read(page(peer).ncclEntered) < step) {
+      return concat("rank ", peer);
+    }
+  }
+  return "another rank";
+}
+
+void Watchdog::watchNccl(int gonePeer) {
+  Status& own = page(rank_);
+  const uint64_t entered = read(own.ncclEntered);
+  const uint64_t position = entered + read(own.ncclProgress);
+  const bool inside = entered > read(own.ncclLeft);
+  if (!inside || position != position_) {
+    position_ = position;
+    stalledTicks_ = ticksSinceGone_ = 0;
+  }
+  if (!inside) {
+    return;
+  }
+  ++stalledTicks_;
+  ticksSinceGone_ += gonePeer >= 0 ? 1 : 0;
+
+  std::string reason = nccl_->asyncError();
+  const uint64_t stoppedBy = read(own.stoppedBy);
+  if (stoppedBy != 0) {
+    const auto peer = static_cast<int>(stoppedBy - 1);
+    reason = concat("rank ", peer, " stopped: ", page(peer).reason);
+  } else if (gonePeer >= 0 && (!reason.empty() || ticksSinceGone_ > ticksIn(kGraceForGonePeer))) {
+    reason = concat("rank ", gonePeer, " has exited or closed its communicator, during an NCCL call");
+  } else if (stalledTicks_ > ticksIn(timeout_)) {
+    reason = concat("rank ", rank_, " timed out after ", timeout_.count(), " s waiting for ",
+                    whoIsLate(entered), " in an NCCL call");
+  }
+  if (!reason.empty() || hasFailed()) {
+    stopNccl(reason, Seconds(0));
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,66 @@
+// The host's eye on a GPU communicator. Its thread keeps time for the kernels, tells them of dead
+// peers, and does for NCCL's kernels what ours do themselves: it ends them at the deadline.
+// It never calls CUDA, which may be blocked by the very kernel that it has to end.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "link/memory.h"
+#include "link/nccl_link.h"
+#include "link/roster.h"
+#include "link/status.h"
+
+namespace car {
+
+class Watchdog {
+ public:
+  /// `pages` has each rank's Status; across hosts only this rank's is set. `roster` and `nccl` may
+  /// be null, and otherwise outlive the watchdog.
+  Watchdog(int rank, std::vector<Mapping> pages, Seconds timeout, const Roster* roster,
+           NcclLink* nccl);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
+
+  /// Fails the communicator from the host, and ends its kernels' waits.
+  void stop(const std::string& reason);
+
+  /// As `stop`, and ends NCCL's kernels now.
+  void stopNccl(const std::string& reason, Seconds patience);
+
+  /// Throws Error if a kernel or the host has failed the communicator.
+  void throwIfFailed();
+
+  static uint64_t ticksIn(Seconds timeout);
+
+ private:
+  Status& page(int rank) const { return *reinterpret_cast<Status*>(pages_[rank].get()); }
+  bool hasFailed();
+  void run();
+  int markGonePeers();
+  void watchNccl(int gonePeer);
+  std::string whoIsLate(uint64_t step) const;
+
+  int rank_;
+  std::vector<Mapping> pages_;
+  Seconds timeout_;
+  const Roster* roster_;
+  NcclLink* nccl_;
+  FailureLatch failure_;
+  std::once_flag published_;
+
+  /// Where NCCL stood at the last tick, and for how many ticks it has.
+  uint64_t position_ = 0;
+  uint64_t stalledTicks_ = 0;
+  uint64_t ticksSinceGone_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool quit_ = false;
+  std::thread thread_;
+};
+
+}  // namespace car

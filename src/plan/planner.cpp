@@ -1,0 +1,148 @@
+#include "plan/planner.h"
+
+#include <limits>
+#include <stdexcept>
+
+#include "format/dtype.h"
+#include "format/text.h"
+
+namespace car {
+namespace {
+
+size_t bytesOf(const AllreduceSpec& spec) {
+  return spec.count * elementBytes(spec.dtype);
+}
+
+// The GPU's figures are vLLM's crossovers on NVLink.
+size_t twoShotFrom(const Topology& topology) {
+  constexpr size_t kNever = std::numeric_limits<size_t>::max();
+  if (topology.worldSize == 1) {
+    return kNever;
+  }
+  if (topology.device == DeviceType::kCpu) {
+    return 32 * kKiB;
+  }
+  if (topology.worldSize == 2) {
+    return kNever;
+  }
+  return topology.worldSize <= 4 ? 512 * kKiB : 256 * kKiB;
+}
+
+bool hasNccl(const Topology& topology) {
+  return topology.device == DeviceType::kCuda && topology.whyNoNccl.empty();
+}
+
+bool isLocal(const Topology& topology) {
+  return topology.device == DeviceType::kCpu || topology.worldSize == 1;
+}
+
+Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
+  if (spec.algorithm == Algorithm::kNccl) {
+    // One GPU alone has nothing to send, so a program that names NCCL still runs there.
+    if (topology.device == DeviceType::kCuda && topology.worldSize == 1) {
+      return Route::kCustom;
+    }
+    if (!hasNccl(topology)) {
+      throw std::invalid_argument(concat(
+          "algorithm 'nccl' is not available: ",
+          topology.device == DeviceType::kCpu ? "this is a CPU communicator" : topology.whyNoNccl,
+          "; use algorithm='auto'"));
+    }
+    return Route::kNccl;
+  }
+  if (isLocal(topology) || !hasNccl(topology)) {
+    return Route::kCustom;
+  }
+  const bool large = spec.algorithm == Algorithm::kAuto && bytesOf(spec) > topology.maxBytes;
+  return large || !topology.whyNoPeerMemory.empty() ? Route::kNccl : Route::kCustom;
+}
+
+bool namesShots(const AllreduceSpec& spec) {
+  return spec.algorithm == Algorithm::kOneShot || spec.algorithm == Algorithm::kTwoShot;
+}
+
+// NCCL's max and min drop NaN, and do not order the zeros.
+bool ncclLosesNaN(const AllreduceSpec& spec) {
+  return isFloating(spec.dtype) && (spec.op == ReduceOp::kMax || spec.op == ReduceOp::kMin);
+}
+
+Algorithm algorithmOf(Method method) {
+  if (method == Method::kNcclAllreduce) {
+    return Algorithm::kNccl;
+  }
+  const bool twoShot = method == Method::kPullTwoShot || method == Method::kStagedTwoShot;
+  return twoShot ? Algorithm::kTwoShot : Algorithm::kOneShot;
+}
+
+std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route route) {
+  if (topology.worldSize == 1) {
+    return "the group has one rank";
+  }
+  if (topology.device == DeviceType::kCpu) {
+    return "CPU ranks exchange through shared memory";
+  }
+  if (!topology.whyNoPeerMemory.empty()) {
+    return "there is no peer memory: " + topology.whyNoPeerMemory;
+  }
+  if (spec.algorithm != Algorithm::kAuto) {
+    return concat("algorithm '", name(spec.algorithm), "' was asked for");
+  }
+  const bool large = bytesOf(spec) > topology.maxBytes;
+  return concat(bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (",
+                topology.maxBytes, ")",
+                large && route == Route::kCustom ? ", but there is no NCCL: " + topology.whyNoNccl
+                                                 : "");
+}
+
+std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Schedule chosen) {
+  if (chosen.method == Method::kNcclAllreduce) {
+    return "NCCL reduces, in an order of its own";
+  }
+  if (chosen.route == Route::kNccl) {
+    if (ncclLosesNaN(spec)) {
+      return "NCCL only carries the data, since its own max and min lose NaN";
+    }
+    return concat("NCCL only carries the data, which is reduced in rank order",
+                  topology.deterministic ? " (deterministic)" : "");
+  }
+  if (chosen.method == Method::kPushOneShot) {
+    return concat("floating data is pushed up to ", pushLimit(topology.worldSize), " bytes");
+  }
+  return algorithmOf(chosen.method) == Algorithm::kTwoShot ? "each rank reduces one slice"
+                                                           : "each rank reduces the whole message";
+}
+
+}  // namespace
+
+Schedule schedule(const Topology& topology, const AllreduceSpec& spec) {
+  const Route route = routeOf(topology, spec);
+  const size_t bytes = bytesOf(spec);
+  if (route == Route::kNccl && !topology.deterministic && !namesShots(spec) &&
+      !ncclLosesNaN(spec)) {
+    return {route, Method::kNcclAllreduce};
+  }
+  const bool twoShot =
+      namesShots(spec) ? spec.algorithm == Algorithm::kTwoShot : bytes >= twoShotFrom(topology);
+  if (route == Route::kNccl || isLocal(topology)) {
+    return {route, twoShot ? Method::kStagedTwoShot : Method::kStagedOneShot};
+  }
+  if (twoShot) {
+    return {route, Method::kPullTwoShot};
+  }
+  // Pushing needs a bit pattern for "not yet", and integers have none to spare.
+  const bool push = isFloating(spec.dtype) && bytes <= pushLimit(topology.worldSize);
+  return {route, push ? Method::kPushOneShot : Method::kPullOneShot};
+}
+
+Plan explain(const Topology& topology, const AllreduceSpec& spec) {
+  const Schedule chosen = schedule(topology, spec);
+  const Algorithm algorithm = algorithmOf(chosen.method);
+  const uint64_t toAllPeers = bytesOf(spec) * (topology.worldSize - 1);
+  return {
+      .route = chosen.route,
+      .algorithm = algorithm,
+      .wireBytes = algorithm == Algorithm::kOneShot ? toAllPeers : 2 * toAllPeers / topology.worldSize,
+      .reason = whyRoute(topology, spec, chosen.route) + "; " + whyMethod(topology, spec, chosen)};
+}
+
+}  // namespace car

@@ -1,0 +1,56 @@
+#include "plan/signature.h"
+
+#include "format/text.h"
+
+namespace car {
+namespace {
+
+struct Field {
+  int shift;
+  int bits;
+
+  template <class T>
+  constexpr uint64_t put(T value) const {
+    return (static_cast<uint64_t>(value) & mask()) << shift;
+  }
+
+  template <class T>
+  constexpr T get(uint64_t word) const {
+    return static_cast<T>((word >> shift) & mask());
+  }
+
+  constexpr uint64_t mask() const { return (uint64_t{1} << bits) - 1; }
+};
+
+constexpr Field kOperator{0, 6};
+constexpr Field kDType{6, 4};
+constexpr Field kOp{10, 2};
+constexpr Field kAlgorithm{12, 2};
+constexpr Field kHasBias{14, 1};
+constexpr Field kBiasCount{20, 28};
+
+constexpr int kAllreduce = 1;
+
+}  // namespace
+
+Signature signatureOf(const AllreduceSpec& spec) {
+  return {.options = kOperator.put(kAllreduce) | kDType.put(spec.dtype) | kOp.put(spec.op) |
+                     kAlgorithm.put(spec.algorithm) | kHasBias.put(spec.biasCount > 0) |
+                     kBiasCount.put(spec.biasCount),
+          .count = static_cast<uint64_t>(spec.count),
+          .refusals = 0};
+}
+
+std::string describe(const Signature& signature) {
+  const uint64_t word = signature.options;
+  if (kOperator.get<int>(word) != kAllreduce) {
+    return "a communicator that had failed or was closed";
+  }
+  return concat("allreduce(size=", signature.count, ", dtype=", name(kDType.get<DType>(word)),
+                ", op=", name(kOp.get<ReduceOp>(word)),
+                ", algorithm=", name(kAlgorithm.get<Algorithm>(word)), ", bias=",
+                kHasBias.get<bool>(word) ? concat(kBiasCount.get<int>(word), " elements") : "none",
+                ")");
+}
+
+}  // namespace car

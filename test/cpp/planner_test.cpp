@@ -1,0 +1,75 @@
+#include "plan/planner.h"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+
+#include "exchange/workspace.h"
+
+namespace car {
+namespace {
+
+Topology gpus(int worldSize) {
+  return {.worldSize = worldSize, .device = DeviceType::kCuda};
+}
+
+AllreduceSpec floats(size_t bytes) {
+  return {.count = static_cast<int64_t>(bytes / sizeof(float))};
+}
+
+Method methodOf(const Topology& topology, const AllreduceSpec& spec) {
+  return schedule(topology, spec).method;
+}
+
+TEST(Planner, FollowsThePublishedCrossovers) {
+  EXPECT_EQ(methodOf(gpus(2), floats(8 * kMiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(gpus(4), floats(384 * kKiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(gpus(4), floats((384 * kKiB) + 4)), Method::kPullOneShot);
+  EXPECT_EQ(methodOf(gpus(4), floats(512 * kKiB)), Method::kPullTwoShot);
+  EXPECT_EQ(methodOf(gpus(8), floats(128 * kKiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(gpus(8), floats((256 * kKiB) - 4)), Method::kPullOneShot);
+  EXPECT_EQ(methodOf(gpus(8), floats(256 * kKiB)), Method::kPullTwoShot);
+  EXPECT_EQ(methodOf(gpus(8), floats((8 * kMiB) + 4)), Method::kNcclAllreduce);
+}
+
+TEST(Planner, NeverPushesIntegers) {
+  EXPECT_EQ(methodOf(gpus(2), {.count = 8, .dtype = DType::kInt32}), Method::kPullOneShot);
+}
+
+TEST(Planner, NcclOnlyCarriesWhatItWouldGetWrong) {
+  Topology topology = gpus(8);
+  AllreduceSpec spec = floats(16 * kMiB);
+  spec.op = ReduceOp::kMax;
+  EXPECT_EQ(methodOf(topology, spec), Method::kStagedTwoShot);
+  topology.deterministic = true;
+  EXPECT_EQ(methodOf(topology, floats(16 * kMiB)), Method::kStagedTwoShot);
+  EXPECT_EQ(schedule(topology, floats(16 * kMiB)).route, Route::kNccl);
+}
+
+TEST(Planner, UsesWhatTheGroupHasAndSaysWhy) {
+  Topology noPeers = gpus(4);
+  noPeers.whyNoPeerMemory = "two hosts";
+  EXPECT_EQ(explain(noPeers, floats(4)).route, Route::kNccl);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "two hosts", explain(noPeers, floats(4)).reason);
+
+  Topology noNccl = gpus(4);
+  noNccl.whyNoNccl = "not found";
+  EXPECT_EQ(methodOf(noNccl, floats(64 * kMiB)), Method::kPullTwoShot);
+  EXPECT_THROW(schedule(noNccl, {.count = 1, .algorithm = Algorithm::kNccl}), std::invalid_argument);
+}
+
+TEST(Planner, CountsTheBytesThatOneRankSends) {
+  EXPECT_EQ(explain(gpus(4), floats(kKiB)).wireBytes, 3 * kKiB);
+  EXPECT_EQ(explain(gpus(4), floats(4 * kMiB)).wireBytes, 6 * kMiB);
+}
+
+TEST(Workspace, EachPushFitsItsSlotAndOneChunk) {
+  for (int worldSize = 2; worldSize <= kMaxPeers; ++worldSize) {
+    const int capacity = static_cast<int>(std::bit_ceil<unsigned>(worldSize));
+    EXPECT_EQ(HeapMap::slotSetBytes(worldSize), HeapMap::slotSetBytes(capacity));
+    EXPECT_LE(pushLimit(worldSize), kChunkBytes);
+  }
+}
+
+}  // namespace
+}  // namespace car

@@ -1,0 +1,84 @@
+// Runs a test's body in one process for each rank.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "car/communicator.h"
+
+namespace car::test {
+
+class Rank {
+ public:
+  Rank(int number, int count, Device place, const std::filesystem::path& folder)
+      : index(number), worldSize(count), device(place), store(folder) {}
+
+  /// Collective.
+  std::unique_ptr<Communicator> connect(Options options = {.timeout = std::chrono::seconds(60)});
+
+  /// Collective, through the store.
+  void barrier();
+
+  std::shared_ptr<void> allocate(size_t bytes) const;
+
+  /// Between host and device, either way. Waits for the device before and after.
+  void copy(void* to, const void* from, size_t bytes) const;
+
+  template <class T>
+  std::shared_ptr<void> upload(const std::vector<T>& values) const {
+    auto memory = allocate(values.size() * sizeof(T));
+    copy(memory.get(), values.data(), values.size() * sizeof(T));
+    return memory;
+  }
+
+  template <class T>
+  std::vector<T> download(const std::shared_ptr<void>& memory, size_t count) const {
+    std::vector<T> values(count);
+    copy(values.data(), memory.get(), count * sizeof(T));
+    return values;
+  }
+
+  bool onGpu() const { return device.type == DeviceType::kCuda; }
+
+  int index;
+  int worldSize;
+  Device device;
+  FileStore store;
+
+ private:
+  int barriers_ = 0;
+};
+
+struct Placement {
+  DeviceType device;
+  int worldSize;
+};
+
+std::string nameOf(const testing::TestParamInfo<Placement>& info);
+std::vector<Placement> placements(std::initializer_list<DeviceType> devices,
+                                  std::initializer_list<int> worldSizes);
+
+/// Skips on a GPU placement where there is no GPU. Ranks share one if there are too few.
+class OnRanks : public testing::TestWithParam<Placement> {
+ protected:
+  void SetUp() override;
+
+  /// Fails the test if a rank fails, throws, crashes or takes too long.
+  static void run(const std::function<void(Rank&)>& body);
+};
+
+/// What `body` throws, or nothing.
+template <class Exception>
+std::string thrownBy(const std::function<void()>& body) {
+  try {
+    body();
+  } catch (const Exception& error) {
+    return error.what();
+  }
+  return {};
+}
+
+}  // namespace car::test
