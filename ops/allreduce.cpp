@@ -1,0 +1,78 @@
+// torch.ops.mylib.car_allreduce and car_allreduce_.
+
+#include <torch/csrc/stable/library.h>
+
+#include "arguments.h"
+#include "interrupts.h"
+#include "registry.h"
+
+namespace mylib {
+namespace {
+
+// Returns the output, unless it is in place.
+std::optional<Tensor> run(const StableIValue* stack, bool inPlace) {
+  AllreduceArguments arguments(stack);
+  const Text groupName(stack[AllreduceArguments::kCount]);
+  const Tensor& input = arguments.input;
+  const auto communicator = registry::byName(groupName.view(), input.device());
+  const car::Device device = communicator->device();
+  const car::Stream stream = currentStream(device);
+
+  std::optional<Tensor> output;
+  car::TensorView from;
+  car::TensorView to;
+  car::AllreduceOptions options;
+  try {
+    from = inPlace ? input.mutableView("input", device) : input.view("input", device);
+    options = arguments.options(device);
+    to = inPlace ? from : output.emplace(input.emptyLike()).mutableView("output", device);
+    if (inPlace && arguments.bias && arguments.bias->sharesStorageWith(input)) {
+      arguments.bias = arguments.bias->clone();
+      options = arguments.options(device);
+    }
+  } catch (const std::exception&) {
+    communicator->refuse(stream);
+    throw;
+  }
+  untilInterrupted([&] { communicator->allreduce(from, to, options, stream); });
+  return output;
+}
+
+void allreduce(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  if (auto output = run(stack, false)) {
+    stack[0] = std::move(*output).box();
+  }
+}
+
+void allreduceInPlace(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  run(stack, true);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(mylib, library) {
+  library.def(
+      "car_allreduce(Tensor input, Tensor? bias=None, *, str op=\"sum\", str codec=\"none\", "
+      "str algorithm=\"auto\", str group_name=\"\") -> Tensor");
+  library.def(
+      "car_allreduce_(Tensor(a!) input, Tensor? bias=None, *, str op=\"sum\", str codec=\"none\", "
+      "str algorithm=\"auto\", str group_name=\"\") -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(mylib, CompositeExplicitAutograd, library) {
+  library.impl("car_allreduce", allreduce);
+  library.impl("car_allreduce_", allreduceInPlace);
+}
+
+// What compiled graphs call. `number` only keeps the compiler from merging and reordering calls.
+STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
+  library.def(
+      "numbered_allreduce(Tensor input, Tensor? bias=None, *, str op=\"sum\", str codec=\"none\", "
+      "str algorithm=\"auto\", str group_name=\"\", int number=0) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(_mylib, CompositeExplicitAutograd, library) {
+  library.impl("numbered_allreduce", allreduce);
+}
+
+}  // namespace mylib

@@ -1,0 +1,220 @@
+#include "arguments.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "car/errors.h"
+
+namespace mylib {
+namespace {
+
+template <class Value>
+Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle tensor) {
+  Value value{};
+  checkTorch(getter(tensor, &value), "reading a tensor");
+  return value;
+}
+
+std::optional<car::DType> dtypeOf(AtenTensorHandle tensor) {
+  // In the order of car::DType.
+  static const std::array kCodes{aoti_torch_dtype_float32(),  aoti_torch_dtype_float16(),
+                                 aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float64(),
+                                 aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
+  const auto* found = std::ranges::find(kCodes, get(aoti_torch_get_dtype, tensor));
+  return found == kCodes.end() ? std::nullopt
+                               : std::optional(static_cast<car::DType>(found - kCodes.begin()));
+}
+
+std::string nameOf(std::optional<car::Device> device) {
+  if (!device) {
+    return "an unsupported device";
+  }
+  return device->type == car::DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device->index);
+}
+
+// `last` is the enumeration's last value.
+template <class Enum>
+Enum parse(std::string_view text, const char* argument, Enum last) {
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    if (text == car::name(static_cast<Enum>(value))) {
+      return static_cast<Enum>(value);
+    }
+  }
+  std::string message = std::string(argument) + " '" + std::string(text) + "' is not supported";
+  for (int value = 0; value <= static_cast<int>(last); ++value) {
+    message += value == 0 ? "; use one of '" : ", '";
+    message.append(car::name(static_cast<Enum>(value))).append("'");
+  }
+  throw std::invalid_argument(message);
+}
+
+}  // namespace
+
+void checkTorch(AOTITorchError result, const char* what) {
+  if (result != AOTI_TORCH_SUCCESS) {
+    throw car::Error(std::string(what) + " failed; torch has logged the cause");
+  }
+}
+
+Text::Text(StableIValue boxed)
+    : handle_(reinterpret_cast<StringHandle>(boxed), torch_delete_string) {}
+
+std::string_view Text::view() const {
+  const char* data = nullptr;
+  size_t length = 0;
+  checkTorch(torch_string_c_str(handle_.get(), &data), "reading a string");
+  checkTorch(torch_string_length(handle_.get(), &length), "reading a string");
+  return {data, length};
+}
+
+StableIValue boxText(std::string_view text) {
+  StringHandle handle = nullptr;
+  checkTorch(torch_new_string_handle(text.data(), text.size(), &handle), "making a string");
+  return reinterpret_cast<StableIValue>(handle);
+}
+
+Tensor::Tensor(AtenTensorHandle handle) : handle_(handle, aoti_torch_delete_tensor_object) {}
+
+Tensor::Tensor(StableIValue boxed) : Tensor(reinterpret_cast<AtenTensorHandle>(boxed)) {}
+
+std::optional<Tensor> Tensor::optional(StableIValue boxed) {
+  const std::unique_ptr<StableIValue> inner(reinterpret_cast<StableIValue*>(boxed));
+  return inner ? std::optional(Tensor(*inner)) : std::nullopt;
+}
+
+StableIValue Tensor::box() && {
+  return reinterpret_cast<StableIValue>(handle_.release());
+}
+
+std::optional<car::Device> Tensor::device() const {
+  const int32_t type = get(aoti_torch_get_device_type, handle_.get());
+  if (type == aoti_torch_device_type_cuda()) {
+    return car::Device{car::DeviceType::kCuda, get(aoti_torch_get_device_index, handle_.get())};
+  }
+  return type == aoti_torch_device_type_cpu() ? std::optional(car::Device{}) : std::nullopt;
+}
+
+car::TensorView Tensor::view(const char* argument, car::Device device) const {
+  AtenTensorHandle tensor = handle_.get();
+  const auto actual = this->device();
+  if (!actual || actual->type != device.type ||
+      (device.type == car::DeviceType::kCuda && actual->index != device.index)) {
+    throw std::invalid_argument(std::string(argument) + " is on " + nameOf(actual) +
+                                ", but the communicator is on " + nameOf(device) +
+                                "; move the tensor, or call mylib.init with its device");
+  }
+  if (get(aoti_torch_get_layout, tensor) != aoti_torch_layout_strided()) {
+    throw std::invalid_argument(std::string(argument) + " is not a dense tensor; call to_dense()");
+  }
+  const auto dtype = dtypeOf(tensor);
+  if (!dtype) {
+    throw std::invalid_argument(std::string(argument) +
+                                " has a dtype that cannot be reduced; convert it to float32, "
+                                "float16, bfloat16, float64, int32 or int64");
+  }
+  const auto dims = static_cast<size_t>(get(aoti_torch_get_dim, tensor));
+  return {const_cast<void*>(get(torch_get_const_data_ptr, tensor)),
+          *dtype,
+          {get(aoti_torch_get_sizes, tensor), dims},
+          {get(aoti_torch_get_strides, tensor), dims}};
+}
+
+car::TensorView Tensor::mutableView(const char* argument, car::Device device) const {
+  car::TensorView result = view(argument, device);
+  result.data = get(torch_get_mutable_data_ptr, handle_.get());
+  return result;
+}
+
+Tensor Tensor::emptyLike() const {
+  AtenTensorHandle tensor = handle_.get();
+  const int64_t dims = get(aoti_torch_get_dim, tensor);
+  const int64_t* sizes = get(aoti_torch_get_sizes, tensor);
+  std::vector<int64_t> strides(dims, 1);
+  for (int64_t dim = dims - 1; dim > 0; --dim) {
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
+  }
+  AtenTensorHandle result = nullptr;
+  checkTorch(aoti_torch_empty_strided(dims, sizes, strides.data(), get(aoti_torch_get_dtype, tensor),
+                                      get(aoti_torch_get_device_type, tensor),
+                                      get(aoti_torch_get_device_index, tensor), &result),
+             "allocating the output (out of memory?)");
+  return Tensor(result);
+}
+
+Tensor Tensor::clone() const {
+  return Tensor(get(aoti_torch_clone, handle_.get()));
+}
+
+bool Tensor::sharesStorageWith(const Tensor& other) const {
+  const auto storageOf = [](AtenTensorHandle tensor) {
+    return reinterpret_cast<uintptr_t>(get(torch_get_const_data_ptr, tensor)) -
+           (get(aoti_torch_get_storage_offset, tensor) *
+            aoti_torch_dtype_element_size(get(aoti_torch_get_dtype, tensor)));
+  };
+  return storageOf(handle_.get()) == storageOf(other.handle_.get());
+}
+
+car::ReduceOp parseOp(std::string_view text) {
+  return parse(text, "op", car::ReduceOp::kMin);
+}
+
+car::Algorithm parseAlgorithm(std::string_view text) {
+  return parse(text, "algorithm", car::Algorithm::kNccl);
+}
+
+car::Transport parseTransport(std::string_view text) {
+  return parse(text, "transport", car::Transport::kNccl);
+}
+
+car::DeviceType parseDeviceType(std::string_view text) {
+  return parse(text, "device", car::DeviceType::kCuda);
+}
+
+void checkCodec(std::string_view text) {
+  if (text != "none") {
+    throw std::invalid_argument("codec '" + std::string(text) + "' is not supported; use 'none'");
+  }
+}
+
+car::Stream currentStream(car::Device device) {
+  if (device.type == car::DeviceType::kCpu) {
+    return nullptr;
+  }
+  // It lives in a library that CPU builds of torch lack.
+  static const auto kGetStream = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+    void* found = library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream");
+    if (found == nullptr) {
+      throw car::Error("this torch has no CUDA support; install a CUDA build of it");
+    }
+    return reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(found);
+  }();
+  void* stream = nullptr;
+  checkTorch(kGetStream(device.index, &stream), "finding the current stream");
+  return static_cast<car::Stream>(stream);
+}
+
+int32_t torchDeviceType(car::DeviceType type) {
+  return type == car::DeviceType::kCpu ? aoti_torch_device_type_cpu()
+                                       : aoti_torch_device_type_cuda();
+}
+
+AllreduceArguments::AllreduceArguments(const StableIValue* stack)
+    : input(stack[0]),
+      bias(Tensor::optional(stack[1])),
+      op(stack[2]),
+      codec(stack[3]),
+      algorithm(stack[4]) {}
+
+car::AllreduceOptions AllreduceArguments::options(car::Device device) const {
+  checkCodec(codec.view());
+  return {parseOp(op.view()), parseAlgorithm(algorithm.view()),
+          bias ? std::optional(bias->view("bias", device)) : std::nullopt};
+}
+
+}  // namespace mylib

@@ -1,0 +1,181 @@
+// The private operators behind mylib.init and mylib.Communicator.
+
+#include <torch/csrc/stable/library.h>
+
+#include <bit>
+
+#include "arguments.h"
+#include "interrupts.h"
+#include "registry.h"
+
+namespace mylib {
+namespace {
+
+// Calls back into mylib/_store.py.
+class CallbackStore final : public car::Store {
+ public:
+  CallbackStore(StableIValue set, StableIValue get)
+      : set_(reinterpret_cast<Set>(set)), get_(reinterpret_cast<Get>(get)) {}
+
+  void set(const std::string& key, const std::string& value) override {
+    check(set_(key.c_str(), value.data(), static_cast<int64_t>(value.size())));
+  }
+
+  std::optional<std::string> get(const std::string& key) override {
+    const char* data = nullptr;
+    const int64_t size = check(get_(key.c_str(), &data));
+    return size == kMissing ? std::nullopt : std::optional(std::string(data, size));
+  }
+
+ private:
+  using Set = int64_t (*)(const char*, const char*, int64_t);
+  using Get = int64_t (*)(const char*, const char**);
+
+  static constexpr int64_t kMissing = -1;
+  static constexpr int64_t kFailed = -2;
+  static constexpr int64_t kInterrupted = -3;
+
+  static int64_t check(int64_t result) {
+    if (result == kInterrupted) {
+      throw car::Interrupted();
+    }
+    if (result == kFailed) {
+      throw car::Error("the store failed");
+    }
+    return result;
+  }
+
+  Set set_;
+  Get get_;
+};
+
+int64_t integer(StableIValue boxed) {
+  return static_cast<int64_t>(boxed);
+}
+
+bool boolean(StableIValue boxed) {
+  return torch::stable::detail::to<bool>(boxed);
+}
+
+void open(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  CallbackStore store(stack[0], stack[1]);
+  const auto rank = static_cast<int>(integer(stack[2]));
+  const auto worldSize = static_cast<int>(integer(stack[3]));
+  const Text deviceType(stack[4]);
+  const Text transport(stack[9]);
+  car::Options options{.timeout = std::chrono::duration<double>(std::bit_cast<double>(stack[6])),
+                       .deterministic = boolean(stack[8]),
+                       .loadNccl = false,
+                       .interrupted = pythonWasInterrupted};
+  if (integer(stack[7]) >= 0) {
+    options.maxBytes = integer(stack[7]);
+  }
+  try {
+    options.device = {parseDeviceType(deviceType.view()), static_cast<int>(integer(stack[5]))};
+    options.transport = parseTransport(transport.view());
+  } catch (const std::invalid_argument& error) {
+    car::Communicator::decline(store, rank, error.what());
+    throw;
+  }
+  stack[0] = registry::add(std::make_shared<car::Communicator>(store, rank, worldSize, options));
+}
+
+void decline(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  CallbackStore store(stack[0], stack[1]);
+  const Text reason(stack[3]);
+  car::Communicator::decline(store, static_cast<int>(integer(stack[2])), std::string(reason.view()));
+}
+
+void bind(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  registry::bind(integer(stack[0]), Text(stack[1]).view());
+}
+
+void explain(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const AllreduceArguments arguments(stack);
+  const auto communicator = registry::byHandle(integer(stack[AllreduceArguments::kCount]));
+  const car::Device device = communicator->device();
+  const car::Plan plan =
+      communicator->explain(arguments.input.view("tensor", device), arguments.options(device));
+  stack[0] = boxText(car::name(plan.route));
+  stack[1] = boxText(car::name(plan.algorithm));
+  stack[2] = plan.wireBytes;
+  stack[3] = boxText(plan.reason);
+}
+
+void stats(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const car::Stats counted = registry::byHandle(integer(stack[0]))->stats();
+  stack[0] = counted.custom.calls;
+  stack[1] = counted.custom.bytes;
+  stack[2] = counted.nccl.calls;
+  stack[3] = counted.nccl.bytes;
+  stack[4] = counted.workspaceBytes;
+}
+
+void allocate(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const auto communicator = registry::byHandle(integer(stack[0]));
+  const car::Device device = communicator->device();
+  auto owner = std::make_unique<std::shared_ptr<void>>();
+  untilInterrupted([&] { *owner = communicator->allocate(integer(stack[1])); });
+  const int64_t size = *owner ? integer(stack[1]) : 0;
+  const int64_t stride = 1;
+  void* data = owner->get();
+  AtenTensorHandle tensor = nullptr;
+  checkTorch(torch_from_blob(
+                 data, 1, &size, &stride, 0, aoti_torch_dtype_uint8(), torchDeviceType(device.type),
+                 device.type == car::DeviceType::kCpu ? -1 : device.index, &tensor, aoti_torch_layout_strided(), nullptr, 0,
+                 [](void* /*data*/, void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); },
+                 owner.release()),
+             "wrapping shared memory in a tensor");
+  stack[0] = reinterpret_cast<StableIValue>(tensor);
+}
+
+void check(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const auto communicator = registry::byHandle(integer(stack[0]));
+  untilInterrupted(
+      [&] { communicator->check(boolean(stack[1]), currentStream(communicator->device())); });
+}
+
+void close(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  if (const auto communicator = registry::remove(integer(stack[0]))) {
+    if (boolean(stack[1])) {
+      communicator->cancel();
+    }
+    untilInterrupted([&] { communicator->close(currentStream(communicator->device())); });
+  }
+}
+
+void hasCuda(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+  stack[0] = torch::stable::detail::from(CAR_HAS_CUDA != 0);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
+  library.def(
+      "open(int store_set, int store_get, int rank, int world_size, str device_type, "
+      "int device_index, float timeout, int max_bytes, bool deterministic, str transport) -> int");
+  library.def("decline(int store_set, int store_get, int rank, str reason) -> ()");
+  library.def("bind(int handle, str name) -> ()");
+  library.def(
+      "explain(Tensor input, Tensor? bias, str op, str codec, str algorithm, int handle) "
+      "-> (str, str, int, str)");
+  library.def("stats(int handle) -> (int, int, int, int, int)");
+  library.def("allocate(int handle, int size) -> Tensor");
+  library.def("check(int handle, bool wait) -> ()");
+  library.def("close(int handle, bool cancel) -> ()");
+  library.def("has_cuda() -> bool");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(_mylib, CompositeExplicitAutograd, library) {
+  library.impl("open", open);
+  library.impl("decline", decline);
+  library.impl("bind", bind);
+  library.impl("explain", explain);
+  library.impl("stats", stats);
+  library.impl("allocate", allocate);
+  library.impl("check", check);
+  library.impl("close", close);
+  library.impl("has_cuda", hasCuda);
+}
+
+}  // namespace mylib

@@ -1,0 +1,139 @@
+"""One rank's end of a group."""
+
+import atexit
+import dataclasses
+import operator
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from mylib._native import private
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How an allreduce would run."""
+
+    route: str
+    """"custom" or "nccl"."""
+    algorithm: str
+    """"one_shot", "two_shot" or "nccl"."""
+    wire_bytes: int
+    """The payload that one rank sends."""
+    reason: str
+
+
+class Communicator:
+    """Made by `mylib.init`. Operators find it by its name until it is closed."""
+
+    def __init__(
+        self, handle: int, name: str, rank: int, world_size: int, device: torch.device
+    ) -> None:
+        self._handle = handle
+        self._name = name
+        self._rank = rank
+        self._world_size = world_size
+        self._device = device
+
+    @property
+    def name(self) -> str:
+        """What operators pass as `group_name`."""
+        return self._name
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def explain(
+        self,
+        tensor: torch.Tensor,
+        *,
+        bias: torch.Tensor | None = None,
+        op: str = "sum",
+        codec: str = "none",
+        algorithm: str = "auto",
+    ) -> Plan:
+        """The plan for an allreduce with these arguments. Sends nothing."""
+        return Plan(*private.explain(tensor, bias, op, codec, algorithm, self._handle))
+
+    def stats(self) -> dict[str, Any]:
+        """Calls and bytes by route, as issued from the host, and the workspace's size."""
+        custom_calls, custom_bytes, nccl_calls, nccl_bytes, workspace = private.stats(self._handle)
+        return {
+            "calls": {"custom": custom_calls, "nccl": nccl_calls},
+            "bytes": {"custom": custom_bytes, "nccl": nccl_bytes},
+            "workspace_bytes": workspace,
+        }
+
+    def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Collective. An uninitialized tensor that peers read in place, which saves a copy."""
+        sizes = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
+        if any(size < 0 for size in sizes):
+            raise ValueError(f"shape must have no negative size, and is {sizes}")
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise ValueError(f"dtype must be a torch.dtype, not {dtype!r}")
+        model = torch.empty(sizes, dtype=dtype, device="meta")
+        memory = private.allocate(self._handle, model.nbytes)
+        tensor = torch.empty(0, dtype=dtype, device=self._device)
+        return tensor.set_(memory.untyped_storage(), 0, model.shape, model.stride())
+
+    def check(self, wait: bool = True) -> None:
+        """Raises any failure. With `wait`, first waits for queued calls and the current stream."""
+        private.check(self._handle, wait)
+
+    def close(self) -> None:
+        """Waits for queued calls and frees the name. Local, idempotent, and optional at exit."""
+        self._close(cancel=False)
+
+    def _close(self, cancel: bool) -> None:
+        with names_lock:
+            for key in [key for key, owner in names.items() if owner is self]:
+                del names[key]
+        private.close(self._handle, cancel)
+
+    def __enter__(self) -> "Communicator":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(cancel=isinstance(error, KeyboardInterrupt))
+
+    def __repr__(self) -> str:
+        return (
+            f"Communicator(name={self.name!r}, rank={self.rank}, world_size={self.world_size}, "
+            f"device='{self.device}')"
+        )
+
+
+names: dict[tuple[str, str], Communicator | None] = {}
+"""The open communicators by name and device type. None while one is being set up."""
+names_lock = threading.RLock()
+
+
+@atexit.register
+def _close_all() -> None:
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for communicator in list(names.values()):
+        if communicator is not None:
+            communicator._close(cancel=interrupted)
+
+
+# A forked child cannot use its parent's communicators, so it may have their names.
+os.register_at_fork(after_in_child=names.clear)

@@ -1,0 +1,84 @@
+"""Every use of torch's private interfaces."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
+
+
+def below_autograd(op: Any, keys: Any, input: Tensor, bias: Tensor | None, options: Any) -> Any:
+    """Passes a call on from a kernel for autograd or for version counters."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, input, bias, **options)
+
+
+def has_tangent(*tensors: Tensor | None) -> bool:
+    return forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
+
+
+def store_of(group: dist.ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def name_of(group: dist.ProcessGroup) -> str | None:
+    try:
+        return group.group_name or None
+    except RuntimeError:
+        return None
+
+
+def on_functionalization(op: Any, rewrite: Callable[..., Any]) -> None:
+    """Has the compiler trace `rewrite(number, *args, **kwargs)` in place of `op`.
+
+    Numbers rise in program order, over all such operators of one graph.
+    """
+
+    def rule(mode: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        mode.mylib_calls = getattr(mode, "mylib_calls", 0) + 1
+        with mode:
+            return rewrite(mode.mylib_calls, *args, **kwargs)
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def never_drop(packet: Any) -> None:
+    for target in (packet, packet.default):
+        torch.fx.node.has_side_effect(target)
+
+
+def keep_in_order(op: Any) -> None:
+    """Has Inductor schedule the calls of `op` by their `number` argument. Imports Inductor."""
+    from torch._inductor import ir, lowering
+    from torch._inductor.virtualized import V
+
+    call_as_it_is = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        graph = V.graph
+        first_new = len(graph.operations)
+        result = call_as_it_is(*args, **kwargs)
+        kernel = next(
+            node
+            for node in reversed(graph.operations[first_new:])
+            if isinstance(node, ir.FallbackKernel)
+        )
+        kernels = vars(graph).setdefault("mylib_calls", {})
+        number = kwargs["number"]
+        # Its two neighbours are enough to make a chain of all.
+        before = max((other for other in kernels if other < number), default=None)
+        after = min((other for other in kernels if other > number), default=None)
+        kernels[number] = kernel
+        for first, second in ((before, number), (number, after)):
+            if first is not None and second is not None:
+                waits_for = graph.additional_buffer_deps[kernels[second].get_operation_name()]
+                waits_for.add(kernels[first].get_name())
+        return result
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)

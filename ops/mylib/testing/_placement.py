@@ -1,0 +1,62 @@
+"""Where ranks run, and the environment that this takes."""
+
+import os
+import shutil
+
+import torch
+
+from mylib._native import private
+
+CPU, OWN_GPU, MPS, TIME_SLICED = PLACEMENTS = ("cpu", "own-gpu", "mps", "time-sliced")
+MPS_CONTROL = "nvidia-cuda-mps-control"
+
+
+def placement(world_size: int) -> str:
+    """Where that many ranks would run: "own-gpu", "mps", "time-sliced" or "cpu".
+
+    MYLIB_TEST_PLACEMENT overrides the choice.
+    """
+    if asked := os.environ.get("MYLIB_TEST_PLACEMENT"):
+        return checked(asked, world_size)
+    if gpus() == 0:
+        return CPU
+    if gpus() >= world_size:
+        return OWN_GPU
+    return MPS if shutil.which(MPS_CONTROL) else TIME_SLICED
+
+
+def gpus() -> int:
+    return torch.cuda.device_count() if private.has_cuda() else 0
+
+
+def checked(name: str, world_size: int) -> str:
+    if name not in PLACEMENTS:
+        raise ValueError(f"placement must be one of {PLACEMENTS}, not {name!r}")
+    needed = {CPU: 0, OWN_GPU: world_size}.get(name, 1)
+    if gpus() < needed:
+        raise ValueError(f"placement {name!r} needs {needed} GPUs, and mylib can use {gpus()}")
+    if name == MPS and not shutil.which(MPS_CONTROL):
+        raise ValueError(f"placement {name!r} needs {MPS_CONTROL} on PATH")
+    return name
+
+
+def device_of(name: str, rank: int) -> torch.device:
+    if name == CPU:
+        return torch.device("cpu")
+    return torch.device("cuda", rank if name == OWN_GPU else 0)
+
+
+def environment_of(name: str, rank: int, world_size: int) -> dict[str, str]:
+    variables = {"GLOO_SOCKET_IFNAME": "lo"}
+    if name == CPU:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    if name in (MPS, TIME_SLICED):
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        variables |= {
+            "NCCL_HOSTID": f"mylib-test-{rank}",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_IB_DISABLE": "1",
+        }
+    if name == MPS:
+        variables["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = f"{100 / world_size:.4g}"
+    return variables

@@ -1,0 +1,156 @@
+"""No hang, no silent garbage."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from reference import KIB, allreduce, allreduce_, needs_gpu
+
+import mylib
+from mylib.testing import Ranks, on_ranks
+
+
+def expect_failure(comm, x, message, **options):
+    """The call fails, poisons its output on a GPU, and leaves the communicator failed."""
+
+    def call():
+        allreduce_(x, group_name=comm.name, **options)
+        comm.check()
+
+    with pytest.raises(RuntimeError, match=message):
+        call()
+    if x.is_cuda:
+        assert x.isnan().all() if x.is_floating_point() else (x == 0).all()
+    with pytest.raises(RuntimeError, match=message):
+        allreduce(x, group_name=comm.name)
+
+
+def connect(ctx, **options):
+    return mylib.init(device=ctx.device, name="doomed", **options)
+
+
+# What rank 1 passes, what the others pass, and what the error says.
+DISAGREEMENTS = {
+    "size": ({"count": 1002}, {}, "size=1002"),
+    "empty": ({"count": 0}, {}, "size=0"),
+    "dtype": ({"dtype": torch.bfloat16}, {"dtype": torch.float16}, "dtype=bfloat16"),
+    "integers": ({"dtype": torch.int32}, {}, "dtype=int32"),
+    "op": ({"op": "max", "count": 150_000}, {"count": 150_000}, "op=max"),
+    "chunks": ({"count": 9_000_000, "algorithm": "two_shot"}, {}, "algorithm=two_shot"),
+    "route": ({"count": 256 * KIB + 1}, {"count": 256 * KIB}, "size=262145"),
+    "both_large": ({"count": 300_002}, {"count": 300_000}, "size=300002"),
+}
+
+
+@pytest.mark.parametrize("kind", DISAGREEMENTS)
+@on_ranks(3)
+def test_ranks_that_disagree_all_raise(ctx, kind):
+    odd, usual, message = DISAGREEMENTS[kind]
+    options = dict(odd if ctx.rank == 1 else usual)
+    x = torch.ones(options.pop("count", 1000), dtype=options.pop("dtype", None), device=ctx.device)
+    with connect(ctx, max_bytes=1024 * KIB, timeout=60) as comm:
+        expect_failure(comm, x, f"disagree.*{message}", **options)
+
+
+@on_ranks(2)
+def test_a_refused_rank_never_pairs_up_with_the_earlier_call(ctx):
+    x = torch.ones(100, device=ctx.device)
+    with connect(ctx) as comm:
+        if ctx.rank == 0:
+            with pytest.raises(ValueError, match="bias"):
+                allreduce(x, x[:5], group_name="doomed")
+        expect_failure(comm, x, "refused for bad arguments")
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "two_shot", pytest.param("nccl", marks=needs_gpu)])
+@on_ranks(2)
+def test_a_late_rank_is_named_at_the_timeout(ctx, algorithm):
+    x = torch.ones(1000, device=ctx.device)
+    dist.barrier()
+    with connect(ctx, timeout=4 if x.is_cuda else 1) as comm:
+        if ctx.rank == 1:
+            time.sleep(0.3)
+        assert (allreduce(x, algorithm=algorithm, group_name="doomed") == 2).all()
+        if ctx.rank == 0:
+            expect_failure(comm, x, "timed out after .* rank 1", algorithm=algorithm)
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_a_rank_that_closes_is_noticed(ctx):
+    with connect(ctx) as comm:
+        if ctx.rank == 0:
+            expect_failure(comm, torch.ones(9, device=ctx.device), "rank 1 has exited or closed")
+
+
+def outlive_rank_1(ctx, algorithm):
+    x = torch.ones(1000, device=ctx.device)
+    assert (allreduce(x, algorithm=algorithm) == 3).all()
+    dist.barrier()
+    if ctx.rank == 1:
+        # A child keeps all of the rank's descriptors open.
+        if os.fork() == 0:
+            time.sleep(60)
+            os._exit(0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    began = time.monotonic()
+    expect_failure(ctx.comm, x, "rank 1 has exited", algorithm=algorithm)
+    return time.monotonic() - began
+
+
+@pytest.mark.parametrize("algorithm", ["auto", pytest.param("nccl", marks=needs_gpu)])
+def test_a_killed_rank_is_noticed_within_five_seconds(algorithm):
+    with Ranks(3, killable=True) as ranks:
+        first, killed, last = ranks.run(outlive_rank_1, algorithm, may_exit=[1])
+    assert killed is None
+    assert max(first, last) < 5
+
+
+def interrupt_soon():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_a_wait_and_fails_the_communicator(ctx):
+    x = torch.ones(100, device=ctx.device)
+
+    def call():
+        allreduce_(x, group_name="doomed")
+        comm.check()
+
+    with connect(ctx) as comm:
+        if ctx.rank == 0:
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                call()
+            with pytest.raises(RuntimeError, match="interrupted"):
+                comm.check()
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_ctrl_c_ends_init_and_tells_the_peers(ctx):
+    if ctx.rank == 0:
+        interrupt_soon()
+        with pytest.raises(KeyboardInterrupt):
+            connect(ctx)
+    dist.barrier()
+    if ctx.rank == 1:
+        with pytest.raises(RuntimeError, match=r"rank 0 gave up.*interrupted"):
+            connect(ctx)
+
+
+@on_ranks(2)
+def test_init_names_a_rank_that_does_not_come(ctx):
+    if ctx.rank == 0:
+        with pytest.raises(RuntimeError, match=r"timed out.*rank 1"):
+            connect(ctx, timeout=0.3)
+    dist.barrier()
+    if ctx.rank == 1:
+        with pytest.raises(RuntimeError, match="rank 0 gave up"):
+            connect(ctx)
