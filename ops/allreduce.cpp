@@ -16,7 +16,7 @@ std::optional<Tensor> run(const StableIValue* stack, bool inPlace) {
   const Tensor& input = arguments.input;
   const auto communicator = registry::byName(groupName.view(), input.device());
   const car::Device device = communicator->device();
-  const car::Stream stream = currentStream(device);
+  car::Stream stream = currentStream(device);
 
   std::optional<Tensor> output;
   car::TensorView from;

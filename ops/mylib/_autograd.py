@@ -18,7 +18,9 @@ class _Allreduce(torch.autograd.Function):
     ) -> Tensor:
         ctx.options = options
         ctx.bias_shape = None if bias is None else bias.shape
-        return _torch_private.below_autograd(public.car_allreduce.default, keys, input, bias, options)
+        return _torch_private.below_autograd(
+            public.car_allreduce.default, keys, input, bias, options
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor | None, Tensor | None]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-if torch.__version__ < (2, 11) and not torch.__version__.startswith("2.11."):
+if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 11):
     raise ImportError(f"mylib needs torch 2.11 or later, and found {torch.__version__}")
 
 _LIBRARY = Path(__file__).with_name("libmylib_ops.so")

@@ -32,7 +32,9 @@ def random(shape, dtype=torch.float32, seed=0):
     if not dtype.is_floating_point:
         limits = torch.iinfo(dtype)
         return torch.randint(limits.min, limits.max, shape, generator=generator, dtype=dtype)
-    values = torch.randn(shape, generator=generator, dtype=torch.promote_types(dtype, torch.float32))
+    values = torch.randn(
+        shape, generator=generator, dtype=torch.promote_types(dtype, torch.float32)
+    )
     return (values**3).to(dtype)
 
 

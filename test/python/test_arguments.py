@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from reference import allreduce, allreduce_
 
 import mylib
 from mylib.testing import on_ranks
+from reference import allreduce, allreduce_
 
 OPTIONS = 'Tensor? bias=None, *, str op="sum", str codec="none", str algorithm="auto"'
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from reference import allreduce, allreduce_, assert_same_bits, inputs, random, reduce
 from torch.autograd import forward_ad
 
 from mylib.testing import on_ranks
+from reference import allreduce, allreduce_, assert_same_bits, inputs, random, reduce
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from reference import MIB, allreduce, assert_same_bits, check_call, inputs, reduce
 
 import mylib
 from mylib.testing import Ranks, on_ranks
+from reference import MIB, allreduce, assert_same_bits, check_call, inputs, reduce
 
 
 @on_ranks(4)
@@ -91,7 +91,12 @@ def test_nothing_is_left_behind(ctx):
     def footprint():
         with open("/proc/self/maps") as maps:
             heaps = maps.read().count("mylib-car")
-        return heaps, len(os.listdir("/proc/self/fd")), dict(os.environ), torch.get_rng_state().tolist()
+        return (
+            heaps,
+            len(os.listdir("/proc/self/fd")),
+            dict(os.environ),
+            torch.get_rng_state().tolist(),
+        )
 
     before = footprint()
     for _ in range(20):
@@ -119,7 +124,9 @@ print(torch.ops.mylib.car_allreduce(torch.ones(1)))
 
 
 def test_import_fork_and_exit_without_close():
-    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=120
+    )
     assert done.returncode == 0, done.stderr
     assert "forked child" in done.stdout
     assert "tensor([1.])" in done.stdout

@@ -2,14 +2,22 @@
 
 import pytest
 import torch
-from reference import (
-    KIB, WORLD_SIZES, allreduce, allreduce_, assert_same_bits, assert_within_rounding, inputs, needs_gpu, reduce,
-)
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import mylib
 from mylib.testing import on_ranks
+from reference import (
+    KIB,
+    WORLD_SIZES,
+    allreduce,
+    allreduce_,
+    assert_same_bits,
+    assert_within_rounding,
+    inputs,
+    needs_gpu,
+    reduce,
+)
 
 TIMEOUT = 600
 

@@ -8,10 +8,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from reference import KIB, allreduce, allreduce_, needs_gpu
 
 import mylib
 from mylib.testing import Ranks, on_ranks
+from reference import KIB, allreduce, allreduce_, needs_gpu
 
 
 def expect_failure(comm, x, message, **options):

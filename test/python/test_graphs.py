@@ -6,12 +6,19 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from reference import (
-    WORLD_SIZES, allreduce, allreduce_, assert_same_bits, inputs, lag, needs_gpu, reduce,
-)
 
 import mylib
 from mylib.testing import Ranks, on_ranks
+from reference import (
+    WORLD_SIZES,
+    allreduce,
+    allreduce_,
+    assert_same_bits,
+    inputs,
+    lag,
+    needs_gpu,
+    reduce,
+)
 
 pytestmark = needs_gpu
 

@@ -7,12 +7,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import (
-    ALGORITHMS, DTYPES, WORLD_SIZES, allreduce, allreduce_, assert_same_bits, inputs, lag, random, reduce,
-)
 
 import mylib
 from mylib.testing import Ranks, on_ranks
+from reference import (
+    ALGORITHMS,
+    DTYPES,
+    WORLD_SIZES,
+    allreduce,
+    allreduce_,
+    assert_same_bits,
+    inputs,
+    lag,
+    random,
+    reduce,
+)
 
 LAYOUTS = ["dense", "reversed", "stepped", "offset", "padded"]
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from reference import WORLD_SIZES, allreduce
 
 from mylib.testing import on_ranks
+from reference import WORLD_SIZES, allreduce
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 

@@ -9,14 +9,26 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from reference import (
-    DTYPES, KIB, MIB, WORLD_SIZES, allreduce, allreduce_, assert_same_bits, assert_within_rounding,
-    check_call, inputs, needs_gpu, ops_for, random, reduce,
-)
-from test_layouts import LAYOUTS, check_layouts
 
 import mylib
 from mylib.testing import on_ranks
+from reference import (
+    DTYPES,
+    KIB,
+    MIB,
+    WORLD_SIZES,
+    allreduce,
+    allreduce_,
+    assert_same_bits,
+    assert_within_rounding,
+    check_call,
+    inputs,
+    needs_gpu,
+    ops_for,
+    random,
+    reduce,
+)
+from test_layouts import LAYOUTS, check_layouts
 
 pytestmark = needs_gpu
 
@@ -30,7 +42,9 @@ def test_either_side_of_max_bytes(ctx):
             x = xs[ctx.rank].cuda()
             assert comm.explain(x).route == ["custom", "nccl"][step]
             for op, bias in itertools.product(ops_for(dtype), [None, random((count,), dtype, 77)]):
-                result = allreduce(x, bias if bias is None else bias.cuda(), op=op, group_name="split")
+                result = allreduce(
+                    x, bias if bias is None else bias.cuda(), op=op, group_name="split"
+                )
                 assert_within_rounding(result, xs, op, bias)
         assert comm.stats()["calls"] == {"custom": 44, "nccl": 44}
         for layout in LAYOUTS:
@@ -48,8 +62,12 @@ def test_deterministic_keeps_the_bits(ctx):
             xs = inputs(ctx, shape, dtype)
             x = xs[ctx.rank]
             assert comm.explain(x.cuda()).route == "nccl"
-            check_call(ctx, xs, random(shape[-1:], dtype, 77), op=ops_for(dtype)[-1], group_name="exact")
-            assert_same_bits(allreduce(x.cuda(), group_name="exact"), allreduce(x, group_name="exact"))
+            check_call(
+                ctx, xs, random(shape[-1:], dtype, 77), op=ops_for(dtype)[-1], group_name="exact"
+            )
+            assert_same_bits(
+                allreduce(x.cuda(), group_name="exact"), allreduce(x, group_name="exact")
+            )
         layouts = ["reversed", "offset", "dense"]
         check_layouts(ctx, (3, 50, 101), torch.float16, layouts, "stepped", group_name="exact")
         if ctx.world_size <= 3:

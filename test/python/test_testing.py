@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from reference import allreduce
 
 from mylib.testing import RankError, Ranks
+from reference import allreduce
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,9 @@ if __name__ == "__main__":
 
 def test_no_rank_outlives_a_killed_test_process(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    with subprocess.Popen([sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE) as parent:
+    with subprocess.Popen(
+        [sys.executable, tmp_path / "script.py"], stdout=subprocess.PIPE
+    ) as parent:
         pids = [int(pid) for pid in parent.stdout.readline().split()]
         parent.send_signal(signal.SIGKILL)
     assert len(pids) == 2

@@ -5,13 +5,27 @@ import math
 
 import pytest
 import torch
-from reference import (
-    ALGORITHMS, DTYPES, FLOATS, KIB, MIB, WORLD_SIZES,
-    allreduce, allreduce_, assert_same_bits, check_call, inputs, lag, needs_gpu, ops_for, random, reduce,
-)
 
 import mylib
 from mylib.testing import on_ranks
+from reference import (
+    ALGORITHMS,
+    DTYPES,
+    FLOATS,
+    KIB,
+    MIB,
+    WORLD_SIZES,
+    allreduce,
+    allreduce_,
+    assert_same_bits,
+    check_call,
+    inputs,
+    lag,
+    needs_gpu,
+    ops_for,
+    random,
+    reduce,
+)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

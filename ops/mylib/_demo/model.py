@@ -39,10 +39,14 @@ def find(options: argparse.Namespace, default: str, world_size: int) -> str | No
         source = None
         model, tokenizer = load(source)
     if world_size > model.config.n_head:
-        raise UnusableError(f"the model has {model.config.n_head} heads, too few for {world_size} ranks")
+        raise UnusableError(
+            f"the model has {model.config.n_head} heads, too few for {world_size} ranks"
+        )
     length = len(tokenizer.encode(prompt))
     if length == 0:
-        raise UnusableError("--prompt has no tokens; is it empty, or does the model lack a tokenizer?")
+        raise UnusableError(
+            "--prompt has no tokens; is it empty, or does the model lack a tokenizer?"
+        )
     if length + tokens > model.config.n_positions:
         raise UnusableError(
             f"--prompt and --tokens come to {length + tokens} tokens, "

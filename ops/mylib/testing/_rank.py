@@ -101,7 +101,7 @@ def _close_all(keep: mylib.Communicator | None, cancel: bool = False) -> None:
 
 
 def _exit_when_orphaned(lifeline: int, busy: threading.Event) -> None:
-    """Ends the kernels' waits before the process, since MPS suffers from a rank that dies in one."""
+    """Ends the kernels' waits first, since MPS suffers from a rank that dies in one."""
     os.read(lifeline, 1)
     if not busy.is_set():
         time.sleep(10)

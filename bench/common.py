@@ -1,0 +1,68 @@
+"""What the benchmarks share: rounds that alternate between contenders, and tables."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+
+from mylib.testing import Context
+
+KIB, MIB = 2**10, 2**20
+ROUNDS = 7
+TIMEOUT = 480
+
+
+def race(contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Each contender returns a time. Gives the median over the rounds, of the slowest rank's."""
+    times = torch.empty(ROUNDS + 1, len(contenders), dtype=torch.float64)
+    for row in times:
+        for column, measure in enumerate(contenders.values()):
+            dist.barrier()
+            row[column] = measure()
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    # The first round only warms up.
+    return dict(zip(contenders, times[1:].median(dim=0).values.tolist(), strict=True))
+
+
+def make_input(context: Context, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's `size` bytes of bfloat16, and the sum over the ranks, exact in any order."""
+    generator = torch.Generator(context.device).manual_seed(size)
+    shape = (context.world_size, size // 2)
+    everyone = torch.randint(-15, 16, shape, generator=generator, device=context.device)
+    return everyone[context.rank].bfloat16(), everyone.sum(0).bfloat16()
+
+
+def verify(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(result, expected):
+        raise RuntimeError(f"{name} gave a wrong sum for {expected.nbytes} bytes")
+
+
+def size_name(size: int) -> str:
+    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB"
+
+
+def where(context: Context) -> str:
+    if context.device.type == "cpu":
+        return f"CPU processes, torch {torch.__version__}"
+    link = "" if context.placement == "own-gpu" else "; one GPU, so not an NVLink figure"
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {context.placement}{link}"
+
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (head, ["---"] * len(head), *rows):
+        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("| " + " | ".join(cells) + " |")
+    print()
+
+
+def print_speedup(what: str, ratios: Sequence[float], target: float) -> None:
+    mean = statistics.geometric_mean(ratios)
+    print(
+        f"{what}: {mean:.2f}x; the target of {target}x is {'met' if mean >= target else 'MISSED'}"
+    )
+
+
+def print_workspace(size: int, limit: int) -> None:
+    verdict = "met" if size <= limit else "MISSED"
+    print(f"Workspace: {size / MIB:.1f} MiB a rank; the limit of {size_name(limit)} is {verdict}")

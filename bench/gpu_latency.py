@@ -1,0 +1,109 @@
+"""Times car_allreduce beside torch.ops.symm_mem's allreduces: bfloat16, in CUDA graphs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
+
+import common
+import mylib
+from common import KIB, MIB
+from mylib.testing import Context, Ranks, placement
+
+SMALL = [8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB]
+LARGE = [1 * MIB, 2 * MIB, 4 * MIB, 8 * MIB, 16 * MIB]
+OURS, OURS_COPYING = "mylib", "mylib, ordinary input"
+CALLS_IN_GRAPH = 50
+ENVIRONMENT = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
+
+Call = Callable[[], torch.Tensor]
+
+
+def in_graph(call: Call) -> Callable[[], float]:
+    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS_IN_GRAPH):
+            call()
+
+    def measure() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The first replay brings the ranks into step.
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / CALLS_IN_GRAPH
+
+    return measure
+
+
+def peer_calls(x: torch.Tensor, multicast: bool) -> dict[str, Call]:
+    group = dist.distributed_c10d._get_default_group().group_name
+    ops, out = torch.ops.symm_mem, torch.empty_like(x)
+    calls: dict[str, Call] = {
+        "one_shot": lambda: ops.one_shot_all_reduce_out(x, "sum", group, out),
+        "two_shot_out": lambda: ops.two_shot_all_reduce_out(x, "sum", group, out),
+        "two_shot_": lambda: ops.two_shot_all_reduce_(x, "sum", group),
+    }
+    if multicast:
+        calls["multimem_one_shot"] = lambda: ops.multimem_one_shot_all_reduce(x, "sum", group)
+        calls["multimem_"] = lambda: ops.multimem_all_reduce_(x, "sum", group)
+    return calls
+
+
+def measure(context: Context) -> dict[str, Any]:
+    largest = max(LARGE)
+    # Raised, so that every size runs on the custom kernels.
+    comm = mylib.init(name="bench", max_bytes=largest)
+    ours = comm.empty(largest // 2, torch.bfloat16)
+    theirs = symm_mem.empty(largest // 2, dtype=torch.bfloat16, device=context.device)
+    handle = symm_mem.rendezvous(theirs, dist.distributed_c10d._get_default_group())
+    allreduce = functools.partial(torch.ops.mylib.car_allreduce, group_name="bench")
+    times = {}
+    for size in SMALL + LARGE:
+        x, expected = common.make_input(context, size)
+        calls: dict[str, Call] = {
+            OURS: functools.partial(allreduce, ours[: len(x)].copy_(x)),
+            OURS_COPYING: functools.partial(allreduce, x),
+            **peer_calls(theirs[: len(x)], handle.multicast_ptr != 0),
+        }
+        for name, call in calls.items():
+            theirs[: len(x)].copy_(x)
+            common.verify(name, call(), expected)
+        times[size] = common.race({name: in_graph(call) for name, call in calls.items()})
+    comm.check()
+    return {"where": common.where(context), "times": times, **comm.stats()}
+
+
+def main() -> None:
+    if placement(1) == "cpu":
+        sys.exit("This benchmark needs a GPU.")
+    rows, ratios, workspace = [], {}, 0
+    for world_size in (2, 4, 8):
+        with Ranks(world_size, env=ENVIRONMENT) as ranks:
+            result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+        print(f"W = {world_size}: {result['where']}", flush=True)
+        workspace = max(workspace, result["workspace_bytes"])
+        for size, times in result["times"].items():
+            ours, copying = times.pop(OURS), times.pop(OURS_COPYING)
+            best = min(times, key=times.get)
+            ratio = ratios[world_size, size] = times[best] / ours
+            rows.append(
+                (world_size, common.size_name(size), ours, copying, times[best], best, ratio)
+            )
+    head = ["W", "Size", OURS, OURS_COPYING, "symm_mem", "Its best", "Speed-up"]
+    print("\nMicroseconds a call\n")
+    common.print_table(head, rows)
+    for what, sizes, target in [("8 to 64 KiB", SMALL, 2.3), ("1 to 16 MiB", LARGE, 1.3)]:
+        common.print_speedup(what, [r for (_, size), r in ratios.items() if size in sizes], target)
+    common.print_workspace(workspace, 128 * MIB)
+
+
+if __name__ == "__main__":
+    main()
