@@ -16,7 +16,7 @@ from mylib.testing import Context, Ranks, placement
 
 SMALL = [8 * KIB, 16 * KIB, 32 * KIB, 64 * KIB]
 LARGE = [1 * MIB, 2 * MIB, 4 * MIB, 8 * MIB, 16 * MIB]
-OURS, OURS_COPYING = "mylib", "mylib, ordinary input"
+OURS = ["mylib", "In place", "two_shot", "Ordinary input"]
 CALLS_IN_GRAPH = 50
 ENVIRONMENT = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
 
@@ -57,6 +57,11 @@ def peer_calls(x: torch.Tensor, multicast: bool) -> dict[str, Call]:
     return calls
 
 
+def in_place(x: torch.Tensor) -> torch.Tensor:
+    torch.ops.mylib.car_allreduce_(x, group_name="bench")
+    return x
+
+
 def measure(context: Context) -> dict[str, Any]:
     largest = max(LARGE)
     # Raised, so that every size runs on the custom kernels.
@@ -68,12 +73,17 @@ def measure(context: Context) -> dict[str, Any]:
     times = {}
     for size in SMALL + LARGE:
         x, expected = common.make_input(context, size)
-        calls: dict[str, Call] = {
-            OURS: functools.partial(allreduce, ours[: len(x)].copy_(x)),
-            OURS_COPYING: functools.partial(allreduce, x),
-            **peer_calls(theirs[: len(x)], handle.multicast_ptr != 0),
-        }
+        reachable = ours[: len(x)]
+        our_calls: list[Call] = [
+            functools.partial(allreduce, reachable),
+            functools.partial(in_place, reachable),
+            functools.partial(allreduce, reachable, algorithm="two_shot"),
+            functools.partial(allreduce, x),
+        ]
+        calls = dict(zip(OURS, our_calls, strict=True))
+        calls |= peer_calls(theirs[: len(x)], handle.multicast_ptr != 0)
         for name, call in calls.items():
+            reachable.copy_(x)
             theirs[: len(x)].copy_(x)
             common.verify(name, call(), expected)
         times[size] = common.race({name: in_graph(call) for name, call in calls.items()})
@@ -84,24 +94,25 @@ def measure(context: Context) -> dict[str, Any]:
 def main() -> None:
     if placement(1) == "cpu":
         sys.exit("This benchmark needs a GPU.")
-    rows, ratios, workspace = [], {}, 0
+    rows, ratios, best_ratios, workspace = [], {}, {}, 0
     for world_size in (2, 4, 8):
         with Ranks(world_size, env=ENVIRONMENT) as ranks:
             result = ranks.run(measure, timeout=common.TIMEOUT)[0]
         print(f"W = {world_size}: {result['where']}", flush=True)
         workspace = max(workspace, result["workspace_bytes"])
         for size, times in result["times"].items():
-            ours, copying = times.pop(OURS), times.pop(OURS_COPYING)
+            ours = [times.pop(name) for name in OURS]
             best = min(times, key=times.get)
-            ratio = ratios[world_size, size] = times[best] / ours
-            rows.append(
-                (world_size, common.size_name(size), ours, copying, times[best], best, ratio)
-            )
-    head = ["W", "Size", OURS, OURS_COPYING, "symm_mem", "Its best", "Speed-up"]
+            ratio = ratios[world_size, size] = times[best] / ours[0]
+            best_ratios[world_size, size] = times[best] / min(ours)
+            rows.append((world_size, common.size_name(size), *ours, times[best], best, ratio))
+    head = ["W", "Size", *OURS, "symm_mem", "Its best", "Speed-up"]
     print("\nMicroseconds a call\n")
     common.print_table(head, rows)
     for what, sizes, target in [("8 to 64 KiB", SMALL, 2.3), ("1 to 16 MiB", LARGE, 1.3)]:
-        common.print_speedup(what, [r for (_, size), r in ratios.items() if size in sizes], target)
+        for which, table in [("by default", ratios), ("our best form", best_ratios)]:
+            chosen = [ratio for (_, size), ratio in table.items() if size in sizes]
+            common.print_speedup(f"{what}, {which}", chosen, target)
     common.print_workspace(workspace, 128 * MIB)
 
 

@@ -4,6 +4,7 @@
 
 #include "arguments.h"
 #include "interrupts.h"
+#include "kernel.h"
 #include "registry.h"
 
 namespace mylib {
@@ -38,13 +39,13 @@ std::optional<Tensor> run(const StableIValue* stack, bool inPlace) {
   return output;
 }
 
-void allreduce(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void allreduce(StableIValue* stack) {
   if (auto output = run(stack, false)) {
     stack[0] = std::move(*output).box();
   }
 }
 
-void allreduceInPlace(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void allreduceInPlace(StableIValue* stack) {
   run(stack, true);
 }
 
@@ -60,8 +61,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mylib, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mylib, CompositeExplicitAutograd, library) {
-  library.impl("car_allreduce", allreduce);
-  library.impl("car_allreduce_", allreduceInPlace);
+  library.impl("car_allreduce", kernel<allreduce>);
+  library.impl("car_allreduce_", kernel<allreduceInPlace>);
 }
 
 // What compiled graphs call. `number` only keeps the compiler from merging and reordering calls.
@@ -72,7 +73,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_mylib, CompositeExplicitAutograd, library) {
-  library.impl("numbered_allreduce", allreduce);
+  library.impl("numbered_allreduce", kernel<allreduce>);
 }
 
 }  // namespace mylib

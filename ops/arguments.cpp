@@ -139,10 +139,11 @@ Tensor Tensor::emptyLike() const {
     strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
   }
   AtenTensorHandle result = nullptr;
-  checkTorch(aoti_torch_empty_strided(dims, sizes, strides.data(), get(aoti_torch_get_dtype, tensor),
-                                      get(aoti_torch_get_device_type, tensor),
-                                      get(aoti_torch_get_device_index, tensor), &result),
-             "allocating the output (out of memory?)");
+  checkTorch(
+      aoti_torch_empty_strided(dims, sizes, strides.data(), get(aoti_torch_get_dtype, tensor),
+                               get(aoti_torch_get_device_type, tensor),
+                               get(aoti_torch_get_device_index, tensor), &result),
+      "allocating the output (out of memory?)");
   return Tensor(result);
 }
 
@@ -188,7 +189,8 @@ car::Stream currentStream(car::Device device) {
   // It lives in a library that CPU builds of torch lack.
   static const auto kGetStream = [] {
     void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    void* found = library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream");
+    void* found =
+        library == nullptr ? nullptr : dlsym(library, "aoti_torch_get_current_cuda_stream");
     if (found == nullptr) {
       throw car::Error("this torch has no CUDA support; install a CUDA build of it");
     }

@@ -6,6 +6,7 @@
 
 #include "arguments.h"
 #include "interrupts.h"
+#include "kernel.h"
 #include "registry.h"
 
 namespace mylib {
@@ -57,7 +58,7 @@ bool boolean(StableIValue boxed) {
   return torch::stable::detail::to<bool>(boxed);
 }
 
-void open(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void open(StableIValue* stack) {
   CallbackStore store(stack[0], stack[1]);
   const auto rank = static_cast<int>(integer(stack[2]));
   const auto worldSize = static_cast<int>(integer(stack[3]));
@@ -80,17 +81,18 @@ void open(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   stack[0] = registry::add(std::make_shared<car::Communicator>(store, rank, worldSize, options));
 }
 
-void decline(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void decline(StableIValue* stack) {
   CallbackStore store(stack[0], stack[1]);
   const Text reason(stack[3]);
-  car::Communicator::decline(store, static_cast<int>(integer(stack[2])), std::string(reason.view()));
+  car::Communicator::decline(store, static_cast<int>(integer(stack[2])),
+                             std::string(reason.view()));
 }
 
-void bind(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void bind(StableIValue* stack) {
   registry::bind(integer(stack[0]), Text(stack[1]).view());
 }
 
-void explain(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void explain(StableIValue* stack) {
   const AllreduceArguments arguments(stack);
   const auto communicator = registry::byHandle(integer(stack[AllreduceArguments::kCount]));
   const car::Device device = communicator->device();
@@ -102,16 +104,17 @@ void explain(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) 
   stack[3] = boxText(plan.reason);
 }
 
-void stats(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void stats(StableIValue* stack) {
   const car::Stats counted = registry::byHandle(integer(stack[0]))->stats();
   stack[0] = counted.custom.calls;
   stack[1] = counted.custom.bytes;
   stack[2] = counted.nccl.calls;
   stack[3] = counted.nccl.bytes;
   stack[4] = counted.workspaceBytes;
+  stack[5] = counted.refusals;
 }
 
-void allocate(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void allocate(StableIValue* stack) {
   const auto communicator = registry::byHandle(integer(stack[0]));
   const car::Device device = communicator->device();
   auto owner = std::make_unique<std::shared_ptr<void>>();
@@ -120,22 +123,29 @@ void allocate(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/)
   const int64_t stride = 1;
   void* data = owner->get();
   AtenTensorHandle tensor = nullptr;
-  checkTorch(torch_from_blob(
-                 data, 1, &size, &stride, 0, aoti_torch_dtype_uint8(), torchDeviceType(device.type),
-                 device.type == car::DeviceType::kCpu ? -1 : device.index, &tensor, aoti_torch_layout_strided(), nullptr, 0,
-                 [](void* /*data*/, void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); },
-                 owner.release()),
-             "wrapping shared memory in a tensor");
+  checkTorch(
+      torch_from_blob(
+          data, 1, &size, &stride, 0, aoti_torch_dtype_uint8(), torchDeviceType(device.type),
+          device.type == car::DeviceType::kCpu ? -1 : device.index, &tensor,
+          aoti_torch_layout_strided(), nullptr, 0,
+          [](void* /*data*/, void* kept) { delete static_cast<std::shared_ptr<void>*>(kept); },
+          owner.release()),
+      "wrapping shared memory in a tensor");
   stack[0] = reinterpret_cast<StableIValue>(tensor);
 }
 
-void check(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void refuse(StableIValue* stack) {
+  const auto communicator = registry::byHandle(integer(stack[0]));
+  communicator->refuse(currentStream(communicator->device()));
+}
+
+void check(StableIValue* stack) {
   const auto communicator = registry::byHandle(integer(stack[0]));
   untilInterrupted(
       [&] { communicator->check(boolean(stack[1]), currentStream(communicator->device())); });
 }
 
-void close(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void close(StableIValue* stack) {
   if (const auto communicator = registry::remove(integer(stack[0]))) {
     if (boolean(stack[1])) {
       communicator->cancel();
@@ -144,7 +154,7 @@ void close(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   }
 }
 
-void hasCuda(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
+void hasCuda(StableIValue* stack) {
   stack[0] = torch::stable::detail::from(CAR_HAS_CUDA != 0);
 }
 
@@ -159,23 +169,25 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
   library.def(
       "explain(Tensor input, Tensor? bias, str op, str codec, str algorithm, int handle) "
       "-> (str, str, int, str)");
-  library.def("stats(int handle) -> (int, int, int, int, int)");
+  library.def("stats(int handle) -> (int, int, int, int, int, int)");
   library.def("allocate(int handle, int size) -> Tensor");
+  library.def("refuse(int handle) -> ()");
   library.def("check(int handle, bool wait) -> ()");
   library.def("close(int handle, bool cancel) -> ()");
   library.def("has_cuda() -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(_mylib, CompositeExplicitAutograd, library) {
-  library.impl("open", open);
-  library.impl("decline", decline);
-  library.impl("bind", bind);
-  library.impl("explain", explain);
-  library.impl("stats", stats);
-  library.impl("allocate", allocate);
-  library.impl("check", check);
-  library.impl("close", close);
-  library.impl("has_cuda", hasCuda);
+  library.impl("open", kernel<open>);
+  library.impl("decline", kernel<decline>);
+  library.impl("bind", kernel<bind>);
+  library.impl("explain", kernel<explain>);
+  library.impl("stats", kernel<stats>);
+  library.impl("allocate", kernel<allocate>);
+  library.impl("refuse", kernel<refuse>);
+  library.impl("check", kernel<check>);
+  library.impl("close", kernel<close>);
+  library.impl("has_cuda", kernel<hasCuda>);
 }
 
 }  // namespace mylib

@@ -49,6 +49,8 @@ struct Stats {
   Traffic custom;
   Traffic nccl;
   size_t workspaceBytes = 0;
+  /// Calls that this rank has skipped for bad arguments.
+  uint64_t refusals = 0;
 };
 
 /// All ranks issue their calls in one order. Any thread may call any method.
@@ -89,13 +91,15 @@ class Communicator {
   /// with that one. `allreduce` does so itself when it refuses an argument.
   void refuse(Stream stream = nullptr) noexcept;
 
-  /// Throws any failure. With `wait`, first waits for the queued calls, and for replays on `stream`.
+  /// Throws any failure. With `wait`, first waits for the queued calls, and for replays on
+  /// `stream`.
   void check(bool wait = true, Stream stream = nullptr);
 
   /// Fails the communicator, which ends its waits, on the GPU and in other threads too.
   void cancel() noexcept;
 
-  /// Local and idempotent. Waits as `check` does, but throws nothing except `Interrupted`.
+  /// Local and idempotent. Waits as `check` does, but throws nothing except `Interrupted`. A call
+  /// that another thread is in gets a second to end, and is then cancelled.
   void close(Stream stream = nullptr);
 
  private:

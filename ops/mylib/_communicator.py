@@ -2,7 +2,6 @@
 
 import atexit
 import dataclasses
-import operator
 import os
 import sys
 import threading
@@ -71,21 +70,24 @@ class Communicator:
 
     def stats(self) -> dict[str, Any]:
         """Calls and bytes by route, as issued from the host, and the workspace's size."""
-        custom_calls, custom_bytes, nccl_calls, nccl_bytes, workspace = private.stats(self._handle)
+        counts = private.stats(self._handle)
         return {
-            "calls": {"custom": custom_calls, "nccl": nccl_calls},
-            "bytes": {"custom": custom_bytes, "nccl": nccl_bytes},
-            "workspace_bytes": workspace,
+            "calls": {"custom": counts[0], "nccl": counts[2]},
+            "bytes": {"custom": counts[1], "nccl": counts[3]},
+            "workspace_bytes": counts[4],
+            "refusals": counts[5],
         }
 
     def empty(self, shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
         """Collective. An uninitialized tensor that peers read in place, which saves a copy."""
-        sizes = [operator.index(n) for n in (shape if isinstance(shape, Sequence) else [shape])]
-        if any(size < 0 for size in sizes):
-            raise ValueError(f"shape must have no negative size, and is {sizes}")
-        if dtype is not None and not isinstance(dtype, torch.dtype):
-            raise ValueError(f"dtype must be a torch.dtype, not {dtype!r}")
-        model = torch.empty(sizes, dtype=dtype, device="meta")
+        try:
+            model = torch.empty(shape, dtype=dtype, device="meta")
+        except (RuntimeError, TypeError) as error:
+            private.refuse(self._handle)
+            raise ValueError(
+                f"shape {shape!r} and dtype {dtype!r} make no tensor; "
+                "pass sizes that are whole and not negative, and a torch.dtype"
+            ) from error
         memory = private.allocate(self._handle, model.nbytes)
         tensor = torch.empty(0, dtype=dtype, device=self._device)
         return tensor.set_(memory.untyped_storage(), 0, model.shape, model.stride())

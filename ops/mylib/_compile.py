@@ -24,12 +24,15 @@ def _prepare_inductor() -> None:
 # The fakes check nothing. A refusal at run time is counted, and one while tracing would not be.
 @torch.library.register_fake("mylib::car_allreduce")
 def _fake(input: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    if _torch_private.is_real(input):
+        # A bias on the meta device has brought a real call here. The kernel refuses it.
+        return _torch_private.run_for_real(private.numbered_allreduce.default, input, bias, options)
     return input.new_empty(input.shape)
 
 
 @torch.library.register_fake("mylib::car_allreduce_")
 def _fake_in_place(input: Tensor, bias: Tensor | None = None, **options: Any) -> None:
-    return None
+    _fake(input, bias, **options)
 
 
 @torch.library.register_fake("_mylib::numbered_allreduce")
@@ -37,11 +40,15 @@ def _fake_numbered(input: Tensor, bias: Tensor | None = None, **options: Any) ->
     # Inductor runs the fakes of any graph before it lowers it, also of one that it did not trace.
     if "torch._inductor.lowering" in sys.modules:
         _prepare_inductor()
-    return input.new_empty(input.shape)
+    return _fake(input, bias, **options)
 
 
 def _traced(number: int, input: Tensor, bias: Tensor | None = None, **options: str) -> Tensor:
     _prepare_inductor()
+    if isinstance(count := input.numel(), int) and count <= 1:
+        # It may be a constant, which its copy is not. `never_fold` would not do for the twin:
+        # checkpointing wraps a random operator in another, which has no number.
+        input = torch.empty(input.shape, dtype=input.dtype, device=input.device).copy_(input)
     return private.numbered_allreduce.default(input, bias, **options, number=number)
 
 
@@ -55,3 +62,5 @@ _torch_private.on_functionalization(public.car_allreduce.default, _traced)
 _torch_private.on_functionalization(public.car_allreduce_.default, _traced_in_place)
 for _packet in (public.car_allreduce, public.car_allreduce_, private.numbered_allreduce):
     _torch_private.never_drop(_packet)
+for _packet in (public.car_allreduce, public.car_allreduce_):
+    _torch_private.never_fold(_packet.default)

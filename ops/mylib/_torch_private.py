@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 
@@ -46,6 +47,20 @@ def on_functionalization(op: Any, rewrite: Callable[..., Any]) -> None:
             return rewrite(mode.mylib_calls, *args, **kwargs)
 
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule)
+
+
+def never_fold(op: Any) -> None:
+    """Tracing really runs an operator on constants, unless it takes it for a random one."""
+    op._tags = [*op._tags, torch.Tag.nondeterministic_seeded]
+
+
+def run_for_real(op: Any, input: Tensor, bias: Tensor | None, options: Any) -> Any:
+    """Calls the C++ kernel, which serves every device, whatever the arguments' devices."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), input, bias, **options)
+
+
+def is_real(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not isinstance(tensor, FakeTensor)
 
 
 def never_drop(packet: Any) -> None:

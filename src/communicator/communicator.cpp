@@ -118,6 +118,7 @@ struct Communicator::Impl {
   int generation = forkGeneration();
   Counters custom;
   Counters nccl;
+  std::atomic<uint64_t> refusals{0};
 
   std::recursive_timed_mutex turnMutex;
   bool busy = false;
@@ -180,7 +181,7 @@ void Communicator::allreduce(const TensorView& input, const TensorView& output,
       ++counters.calls;
       counters.bytes += call.spec.count * elementBytes(call.spec.dtype);
     } catch (const std::invalid_argument&) {
-      engine->refuse(stream);
+      engine->setRefusals(++impl_->refusals, stream);
       throw;
     }
   });
@@ -193,7 +194,8 @@ Plan Communicator::explain(const TensorView& input, const AllreduceOptions& opti
 Stats Communicator::stats() const {
   return {.custom = {impl_->custom.calls, impl_->custom.bytes},
           .nccl = {impl_->nccl.calls, impl_->nccl.bytes},
-          .workspaceBytes = impl_->workspaceBytes};
+          .workspaceBytes = impl_->workspaceBytes,
+          .refusals = impl_->refusals};
 }
 
 std::shared_ptr<void> Communicator::allocate(size_t bytes) {
@@ -205,7 +207,7 @@ std::shared_ptr<void> Communicator::allocate(size_t bytes) {
 void Communicator::refuse(Stream stream) noexcept {
   try {
     const auto turn = impl_->takeTurn();
-    turn.engine()->refuse(stream);
+    turn.engine()->setRefusals(++impl_->refusals, stream);
   } catch (const std::exception&) {
     cancel();
   }
@@ -235,6 +237,9 @@ void Communicator::cancel() noexcept {
 void Communicator::close(Stream stream) {
   if (impl_->isForkedCopy()) {
     return;
+  }
+  if (!std::unique_lock(impl_->turnMutex, std::chrono::seconds(1))) {
+    cancel();
   }
   const auto turn = impl_->takeTurn();
   const auto engine = impl_->engineOrNull();

@@ -36,10 +36,10 @@ class CpuEngine final : public Engine {
 
   Mapping allocate(size_t bytes) override {
     HostMemory memory;
-    return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes);
+    return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes, refusals_);
   }
 
-  void refuse(Stream /*stream*/) override { ++refusals_; }
+  void setRefusals(uint64_t count, Stream /*stream*/) override { refusals_ = count; }
   void drain(Stream /*stream*/) override {}
   void close() override { neighbours_->roster.leave(); }
   void throwIfFailed() override { exchange_.throwIfFailed(); }

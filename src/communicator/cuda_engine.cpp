@@ -24,7 +24,6 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
   void allreduce(const Allreduce& call, Schedule schedule, Stream stream) override {
     const GpuScope scope(site_.gpu);
     const bool capturing = order_.enter(stream);
-    if (capturing && getenv("CAR_X")) { static int full = site_.group.maxBlocks; auto& g = site_.group; g.experiment = atoi(getenv("CAR_X")); g.maxBlocks = g.experiment & 64 ? full / 2 : full; g.dependentLaunch = !(g.experiment & 128); }
     if (capturing && order_.isNewCapture()) {
       order_.retain(shared_from_this());
     }
@@ -47,13 +46,13 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
       return allocateOnGpu(site_.gpu, bytes);
     }
     PeerMemory memory(site_.gpu);
-    return site_.neighbours->userHeaps.allocate(site_.neighbours->mesh, memory, bytes);
+    return site_.neighbours->userHeaps.allocate(site_.neighbours->mesh, memory, bytes, refusals_);
   }
 
   // The count lives on the GPU, so that replays of older graphs carry it too.
-  void refuse(Stream stream) override {
+  void setRefusals(uint64_t count, Stream stream) override {
     const GpuScope scope(site_.gpu);
-    ++refusals_;
+    refusals_ = count;
     if (isCapturing(stream)) {
       site_.setNow(&site_.group.state->refusals, refusals_);
     } else {

@@ -19,7 +19,9 @@ class Engine {
 
   virtual void allreduce(const Allreduce& call, Schedule schedule, Stream stream) = 0;
   virtual Mapping allocate(size_t bytes) = 0;
-  virtual void refuse(Stream stream) = 0;
+
+  /// How many calls this rank has skipped. Later calls fail unless all ranks have the same count.
+  virtual void setRefusals(uint64_t count, Stream stream) = 0;
 
   /// Returns once the queued calls, and `stream`, are done.
   virtual void drain(Stream stream) = 0;

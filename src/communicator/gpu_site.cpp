@@ -70,7 +70,7 @@ void GpuSite::setNow(uint64_t* word, uint64_t value) const {
   synchronize();
 }
 
-std::vector<Mapping> GpuSite::makeStatusPages(Bootstrap& bootstrap) {
+std::vector<Mapping> GpuSite::makeStatusPages(Bootstrap& bootstrap) const {
   HostMemory memory;
   if (neighbours) {
     return makeHeap(neighbours->mesh, memory, sizeof(Status)).parts;
@@ -92,13 +92,13 @@ void GpuSite::makeLocalMemory(bool checkCalls) {
 }
 
 // Ranks that share a GPU wait for each other forever unless all their blocks fit on it at once.
+// One block for each multiprocessor also leaves room for the next kernel to start.
 void GpuSite::sizeGrids(Bootstrap& bootstrap) {
   cudaDeviceProp properties{};
   checkCuda(cudaGetDeviceProperties(&properties, gpu.index), "asking about the GPU");
   const std::string id = MessageWriter().put(properties.uuid).bytes();
   const auto ranksOnGpu = static_cast<int>(std::ranges::count(bootstrap.allGather(id), id));
-  int blocks = 2 * multiprocessorShare(properties.multiProcessorCount, ranksOnGpu);
-  if (getenv("CAR_SAY") && group.rank == 0) fprintf(stderr, "SMs %d blocks %d\n", properties.multiProcessorCount, blocks);
+  int blocks = multiprocessorShare(properties.multiProcessorCount, ranksOnGpu);
   for (const std::string& theirs : bootstrap.allGather(MessageWriter().put(blocks).bytes())) {
     blocks = std::min(blocks, MessageReader(theirs).get<int>());
   }

@@ -35,7 +35,7 @@ class GpuSite {
   std::unique_ptr<Watchdog> watchdog;
 
  private:
-  std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap);
+  std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap) const;
   void makeLocalMemory(bool checkCalls);
   void sizeGrids(Bootstrap& bootstrap);
   void connectPeerMemory(Bootstrap& bootstrap, Transport transport);

@@ -114,7 +114,8 @@ template <class Copy>
 void forEachElement(const Layout& layout, int64_t begin, int64_t count, const Copy& copy) {
   const int64_t stride = layout.strides[0];
   for (int64_t done = 0; done < count;) {
-    const int64_t run = std::min(count - done, layout.sizes[0] - ((begin + done) % layout.sizes[0]));
+    const int64_t run =
+        std::min(count - done, layout.sizes[0] - ((begin + done) % layout.sizes[0]));
     const int64_t row = layout.offsetOf(begin + done);
     for (int64_t i = 0; i < run; ++i) {
       copy(row + (i * stride), done + i);
@@ -140,14 +141,16 @@ VectorLevel bestVectorLevel() {
 void CpuCompute::pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) {
   visitBits(from.dtype, [&]<class Bits>(Bits /*type*/) {
     auto* packed = reinterpret_cast<Bits*>(to);
-    forEachElement(from, begin, count, [&](int64_t offset, int64_t i) { packed[i] = from.read<Bits>(offset); });
+    forEachElement(from, begin, count,
+                   [&](int64_t offset, int64_t i) { packed[i] = from.read<Bits>(offset); });
   });
 }
 
 void CpuCompute::unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) {
   visitBits(to.dtype, [&]<class Bits>(Bits /*type*/) {
     const auto* packed = reinterpret_cast<const Bits*>(from);
-    forEachElement(to, begin, count, [&](int64_t offset, int64_t i) { to.write(offset, packed[i]); });
+    forEachElement(to, begin, count,
+                   [&](int64_t offset, int64_t i) { to.write(offset, packed[i]); });
   });
 }
 

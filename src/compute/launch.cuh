@@ -27,7 +27,7 @@ void launch(void (*kernel)(Parameters...), const Launch& how,
                                   .stream = how.stream,
                                   .attrs = &overlap,
                                   .numAttrs = how.dependent ? 1U : 0U};
-  void* pointers[] = {const_cast<Parameters*>(&arguments)...};
+  void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   checkCuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
             "launching a kernel");
 }

@@ -21,11 +21,14 @@ class LocalSpan {
 
   /// Pads with zeros.
   __device__ Vector load(uint32_t index) const {
-    return index < bytes_ / kVectorBytes ? data_[index] : loadEnd(data_ + index, endHalves());
+    if (index >= bytes_ / kVectorBytes) [[unlikely]] {
+      return loadEnd(data_ + index, endHalves());
+    }
+    return data_[index];
   }
 
   __device__ void store(uint32_t index, Vector value) const {
-    if (index < bytes_ / kVectorBytes) {
+    if (index < bytes_ / kVectorBytes) [[likely]] {
       data_[index] = value;
     } else {
       storeEnd(data_ + index, endHalves(), value);
@@ -81,7 +84,7 @@ class Partial {
   /// Averages, adds the bias and rounds. `index` is this vector's place in the result.
   __device__ Vector finish(const Reduction& reduction, int sources, uint32_t index) {
     if constexpr (!std::is_integral_v<T>) {
-      if (reduction.op == ReduceOp::kAvg) {
+      if (reduction.op == ReduceOp::kAvg) [[unlikely]] {
         forEachLane([&](int lane) { lanes_[lane] = average(lanes_[lane], sources); });
       }
     }
@@ -116,12 +119,22 @@ __device__ inline bool isExtremum(ReduceOp op) {
   return op == ReduceOp::kMax || op == ReduceOp::kMin;
 }
 
-/// Reduces the first `sources` of `values`, which are in registers.
+/// Adding it changes no bit: -0, or 0 for integers.
+template <class T>
+__device__ constexpr Vector neutral() {
+  uint64_t signs = 0;
+  for (size_t bit = 8 * sizeof(T); !std::is_integral_v<T> && bit <= 64; bit += 8 * sizeof(T)) {
+    signs |= uint64_t{1} << (bit - 1);
+  }
+  return {signs, signs};
+}
+
+/// Reduces the first `sources` of `values`. The rest are `neutral`, so that a sum has no branch.
 template <class T, int kCapacity>
 __device__ __forceinline__ Vector reduceVectors(const Vector (&values)[kCapacity], int sources,
                                                 const Reduction& reduction, uint32_t index) {
   Partial<T> partial(values[0]);
-  if (isExtremum(reduction.op)) {
+  if (isExtremum(reduction.op)) [[unlikely]] {
 #pragma unroll
     for (int source = 1; source < kCapacity; ++source) {
       if (source < sources) {
@@ -131,9 +144,7 @@ __device__ __forceinline__ Vector reduceVectors(const Vector (&values)[kCapacity
   } else {
 #pragma unroll
     for (int source = 1; source < kCapacity; ++source) {
-      if (source < sources) {
-        partial.plus(values[source]);
-      }
+      partial.plus(values[source]);
     }
   }
   return partial.finish(reduction, sources, index);

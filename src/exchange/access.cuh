@@ -6,6 +6,9 @@
 
 namespace car {
 
+// The linter does not see that assembly writes through a pointer.
+// NOLINTBEGIN(readability-non-const-parameter)
+
 __device__ inline uint64_t loadRelaxed(const uint64_t* word) {
   uint64_t value;
   asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -51,14 +54,30 @@ __device__ inline void storeRelaxed(Vector* vector, Vector value) {
                : "memory");
 }
 
+// The conditional forms compile to one predicated instruction, where an `if` gives a branch for
+// each peer on the path that decides a small message's latency.
+
+__device__ inline Vector loadRelaxedOr(bool wanted, const Vector* vector, Vector otherwise) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2]; }"
+      : "+l"(otherwise.low), "+l"(otherwise.high)
+      : "l"(vector), "r"(static_cast<int>(wanted))
+      : "memory");
+  return otherwise;
+}
+
+__device__ inline void storeRelaxedIf(bool wanted, Vector* vector, Vector value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::
+          "l"(vector),
+      "l"(value.low), "l"(value.high), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 __device__ inline void fenceAcquireRelease() {
   asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
-// For a block's mark of being done, which only blocks of the same GPU read.
-
-__device__ inline void storeReleaseOnGpu(uint64_t* word, uint64_t value) {
-  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
-}
+// NOLINTEND(readability-non-const-parameter)
 
 }  // namespace car

@@ -16,8 +16,8 @@ void verifyProbes(const Group& group, uint64_t* broken, Stream stream);
 
 void setWord(uint64_t* word, uint64_t value, Stream stream);
 
-/// Opens a step that NCCL carries. With peer memory, compares the ranks' calls. Without, leaves this
-/// rank's at `calls[rank]`, unless that is null.
+/// Opens a step that NCCL carries. With peer memory, compares the ranks' calls. Without, leaves
+/// this rank's at `calls[rank]`, unless that is null.
 void enterNccl(const Group& group, const Signature& signature, Signature* calls, Stream stream);
 
 /// Compares the calls, once NCCL has gathered them.

@@ -16,8 +16,8 @@ struct Piece {
 
 enum class Lend : bool {
   kNo,
-  /// The caller leaves the piece for each peer as it is, until the next exchange has heard from that
-  /// peer. So the peer may read it in place.
+  /// The caller leaves the piece for each peer as it is, until the next exchange has heard from
+  /// that peer. So the peer may read it in place.
   kUntilNextExchange,
 };
 

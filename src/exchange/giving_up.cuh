@@ -6,7 +6,7 @@
 
 namespace car {
 
-__device__ inline Control& controlOf(const Group& group, int rank) {
+__device__ inline Control& controlOf(const Group& group, unsigned rank) {
   return *reinterpret_cast<Control*>(group.heaps[rank]);
 }
 
@@ -16,10 +16,16 @@ __device__ inline bool hasPeerMemory(const Group& group) {
 
 inline constexpr int kFailureWords = sizeof(Failure) / sizeof(uint64_t);
 
+/// The first is the step.
+struct FailureWords {
+  uint64_t at[kFailureWords];
+};
+
 __device__ inline void publish(Failure& target, const Failure& failure) {
-#pragma unroll 1
+  const auto words = bitCast<FailureWords>(failure);
+#pragma unroll
   for (int word = 1; word < kFailureWords; ++word) {
-    storeRelaxed(&target.step + word, (&failure.step)[word]);
+    storeRelaxed(&reinterpret_cast<FailureWords&>(target).at[word], words.at[word]);
   }
   storeRelease(&target.step, failure.step);
 }
@@ -44,12 +50,12 @@ __device__ __noinline__ inline void blame(const Group& group, uint64_t step, Cau
 }
 
 __device__ __noinline__ inline void adopt(const Group& group, const Failure& theirs) {
-  Failure copy;
-#pragma unroll 1
+  FailureWords words;
+#pragma unroll
   for (int word = 0; word < kFailureWords; ++word) {
-    (&copy.step)[word] = loadRelaxed(&theirs.step + word);
+    words.at[word] = loadRelaxed(&reinterpret_cast<const FailureWords&>(theirs).at[word]);
   }
-  report(group, copy);
+  report(group, bitCast<Failure>(words));
 }
 
 /// Whether `peer` has given up on this step or an earlier one. If so, this rank fails likewise.

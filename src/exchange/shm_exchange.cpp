@@ -77,7 +77,7 @@ void ShmExchange::post(std::span<const Piece> outgoing, Lend lend) {
   ptrdiff_t copiedTo = 0;
   for (int peer = 0; peer < worldSize_; ++peer) {
     const Piece& piece = outgoing[peer];
-    if (peer == rank_ || piece.bytes == 0) {
+    if (peer == rank_ || piece.data == nullptr) {
       continue;
     }
     if (lend == Lend::kUntilNextExchange) {
@@ -142,8 +142,7 @@ void ShmExchange::lookAround() {
 
 void ShmExchange::throwIfPeerFailed(int peer) {
   Failure& theirs = deskOf(peer).failure;
-  const uint64_t step = std::atomic_ref(theirs.step).load(std::memory_order_acquire);
-  if (step != 0 && step <= step_) {
+  if (std::atomic_ref(theirs.step).load(std::memory_order_acquire) != 0) {
     fail(theirs);
   }
 }
@@ -164,7 +163,6 @@ void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> inc
         mismatch.theirs = theirs.signature;
         fail(mismatch);
       }
-      throwIfPeerFailed(peer);
       place = reinterpret_cast<std::byte*>(theirs.places()[rank_]);
     }
     Piece& piece = incoming[peer];
@@ -174,10 +172,15 @@ void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> inc
       std::memcpy(piece.data, place, piece.bytes);
     }
   }
+  // Last, since a peer that has given up no longer guards what it lent: any rank may have read
+  // that, and passed the result on in this step.
+  for (int peer = 0; peer < worldSize_; ++peer) {
+    throwIfPeerFailed(peer);
+  }
 }
 
 Failure ShmExchange::blame(Cause cause, int peer) const {
-  return {.step = step_,
+  return {.step = std::max<uint64_t>(step_, 1),
           .cause = static_cast<uint64_t>(cause),
           .reporter = static_cast<uint64_t>(rank_),
           .peer = static_cast<uint64_t>(peer),
@@ -201,11 +204,8 @@ void ShmExchange::fail(const Failure& failure) {
   throw Error(failure_.reason());
 }
 
-// The step under way is posted, so the peers may finish it.
 void ShmExchange::stop(const std::string& reason) {
-  Failure stopped = blame(Cause::kStopped, rank_);
-  ++stopped.step;
-  record(stopped, reason);
+  record(blame(Cause::kStopped, rank_), reason);
 }
 
 void ShmExchange::throwIfFailed() const {

@@ -7,37 +7,34 @@
 
 namespace car {
 
-/// What a poll returns once it has all that it waits for.
-inline constexpr int kNobody = -1;
-
 enum class Barrier : uint8_t { kOpening, kClosing };
 
 class Step {
  public:
   __device__ explicit Step(const Group& group)
       : group_(group),
-        number_(loadRelaxed(&group.state->steps[blockIdx.x]) + 1),
+        number_(group.state->steps[blockIdx.x] + 1),
         ok_(loadRelaxed(&group.state->failed) == 0) {}
 
   __device__ uint64_t number() const { return number_; }
 
-  /// False once this thread knows of a failure. From then on it sends nothing and waits for nothing.
+  /// False once this thread knows of a failure. From then on it sends nothing and waits for
+  /// nothing.
   __device__ bool ok() const { return ok_; }
 
   __device__ bool isPeer(int rank) const { return rank < group_.worldSize && rank != group_.rank; }
 
-  /// Repeats `poll`, which returns a rank that it is waiting for, until it returns kNobody or the
-  /// step fails. Every wait for a peer is this one.
-  template <class Poll>
-  __device__ __forceinline__ bool await(const Poll& poll) {
+  /// Repeats `poll` until it returns true, or the step fails. `awaited` names a rank that the last
+  /// poll missed. Every wait for a peer is this one.
+  template <class Poll, class Awaited>
+  __device__ __forceinline__ bool await(const Poll& poll, const Awaited& awaited) {
     Vigil vigil;
     for (uint32_t polls = 1; ok_; ++polls) {
-      const int awaited = poll();
-      if (awaited == kNobody) {
+      if (poll()) {
         return true;
       }
-      if (polls % kPollsBetweenLooks == 0) {
-        vigil = lookAround(group_, number_, awaited, vigil);
+      if (polls % kPollsBetweenLooks == 0) [[unlikely]] {
+        vigil = lookAround(group_, number_, awaited(), vigil);
         ok_ = !vigil.over;
       }
     }
@@ -50,11 +47,11 @@ class Step {
     return signature;
   }
 
-  /// Releases all that this rank's earlier kernels did. `source` is an address of the peer's.
+  /// Not a release: it vouches only for earlier kernels, whose accesses to this GPU's memory are
+  /// complete. `source` is an address of the peer's.
   __device__ void sendHeader(int peer, const Signature& ours, uintptr_t source = 0) const {
     if (ok_) {
       auto* header = headerAt(peer, group_.rank);
-      if (!(group_.experiment & 1)) fenceAcquireRelease();
       storeRelaxed(header, {tagged(ours.options), tagged(ours.count)});
       storeRelaxed(header + 1, {tagged(ours.refusals), tagged(source / kVectorBytes)});
     }
@@ -65,11 +62,13 @@ class Step {
     const Vector* header = headerAt(group_.rank, peer);
     Vector first{};
     Vector second{};
-    const bool arrived = await([&] {
-      first = loadRelaxed(header);
-      second = loadAcquire(header + 1);
-      return isCurrent(first) && isCurrent(second) ? kNobody : peer;
-    });
+    const bool arrived = await(
+        [&] {
+          first = loadRelaxed(header);
+          second = loadAcquire(header + 1);
+          return isCurrent(first) && isCurrent(second);
+        },
+        [&] { return peer; });
     if (arrived) {
       expect(peer, ours, {first.low >> kTagBits, first.high >> kTagBits, second.low >> kTagBits});
     }
@@ -77,24 +76,23 @@ class Step {
   }
 
   __device__ void expect(int peer, const Signature& ours, const Signature& theirs) {
-    if (ok_ && !(ours == theirs)) {
+    if (ok_ && !(ours == theirs)) [[unlikely]] {
       blame(group_, number_, Cause::kMismatch, peer, ours, theirs);
       ok_ = false;
     }
   }
 
-  /// One thread for each peer, after a __syncthreads: tells the peer's block of the same number
-  /// that this one is here, and waits to hear the same. Orders all that both did before.
-  __device__ void meet(int peer, Barrier barrier) {
-    const auto flagsOf = [&](int rank) {
-      return controlOf(group_, rank).flags[static_cast<int>(barrier)][blockIdx.x];
-    };
+  /// After a __syncthreads: tells the peer's block of the same number that this one is here, and
+  /// releases all that this one has done.
+  __device__ void arrive(int peer, Barrier barrier) const {
     if (ok_) {
-      if (group_.experiment & 8) storeRelaxed(flagsOf(peer) + group_.rank, number_); else
-      storeRelease(flagsOf(peer) + group_.rank, number_);
+      storeRelease(flagAt(peer, group_.rank, barrier), number_);
     }
-    const uint64_t* flag = flagsOf(group_.rank) + peer;
-    await([&] { return loadAcquire(flag) == number_ ? kNobody : peer; });
+  }
+
+  __device__ void awaitArrival(int peer, Barrier barrier) {
+    const uint64_t* flag = flagAt(group_.rank, peer, barrier);
+    await([&] { return loadAcquire(flag) == number_; }, [&] { return peer; });
   }
 
   /// A peer that has given up no longer guards its input, so what was read from it may be wrong.
@@ -106,18 +104,18 @@ class Step {
     return ok_;
   }
 
-  /// Every thread of the grid ends with this. If any block has failed, the whole output is poisoned.
+  /// Every thread of the grid ends with this. If any block has failed, the whole output is
+  /// poisoned.
   __device__ void finish(const LocalSpan& output, DType dtype) {
     const bool ok = syncBlock();
     admitNextKernel();
-    if (!ok) {
+    if (!ok) [[unlikely]] {
       poison(*group_.state, number_, output, poisonFor(dtype));
     }
     // Also for the blocks that this grid does not have.
     const uint32_t copy = blockIdx.x + (threadIdx.x * gridDim.x);
     if (copy < kMaxBlocks) {
-      if (group_.experiment & 2) storeRelaxed(&group_.state->steps[copy], number_); else
-      storeReleaseOnGpu(&group_.state->steps[copy], number_);
+      storeRelaxed(&group_.state->steps[copy], number_);
     }
   }
 
@@ -129,6 +127,10 @@ class Step {
     return reinterpret_cast<Vector*>(&controlOf(group_, receiver).headers[number_ % 2][sender]);
   }
 
+  __device__ uint64_t* flagAt(int receiver, int sender, Barrier barrier) const {
+    return &controlOf(group_, receiver).flags[static_cast<int>(barrier)][blockIdx.x][sender];
+  }
+
   __device__ uint64_t tagged(uint64_t payload) const {
     return payload << kTagBits | static_cast<uint16_t>(number_);
   }
@@ -138,11 +140,13 @@ class Step {
   }
 
   // The first block to get here waits until the others are done writing, which they soon are, since
-  // they see the failure too.
+  // they see the failure too. Their marks are not releases, which would slow every call that
+  // succeeds. So it then pauses, for about a thousand times as long as a store is under way.
   __device__ __noinline__ static void poison(State& state, uint64_t number, LocalSpan output,
                                              uint64_t bits) {
     auto* poisoned = reinterpret_cast<unsigned long long*>(&state.poisoned);
-    if (__syncthreads_or(threadIdx.x == 0 && atomicExch(poisoned, number) != number) == 0) {
+    const bool first = threadIdx.x == 0 && atomicExch(poisoned, number) != number;
+    if (__syncthreads_or(first ? 1 : 0) == 0) {
       return;
     }
     if (threadIdx.x < gridDim.x && threadIdx.x != blockIdx.x) {
@@ -150,6 +154,9 @@ class Step {
       }
     }
     __syncthreads();
+    for (int pause = 0; pause < 4; ++pause) {
+      __nanosleep(500'000);
+    }
     for (uint32_t i = threadIdx.x; i < output.vectors(); i += blockDim.x) {
       output.store(i, {bits, bits});
     }
@@ -160,7 +167,7 @@ class Step {
   bool ok_;
 };
 
-/// `finish` has a thread for each copy of the step.
-inline constexpr int kMinThreads = kMaxBlocks;
+inline constexpr int kMinThreads = 128;
+static_assert(kMinThreads >= kMaxBlocks, "finish needs a thread for each copy of the step");
 
 }  // namespace car

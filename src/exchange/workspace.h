@@ -6,7 +6,7 @@
 
 namespace car {
 
-inline constexpr int kMaxBlocks = 128;
+inline constexpr int kMaxBlocks = 64;
 inline constexpr int kMaxThreads = 512;
 
 /// The most that one fused kernel handles.
@@ -74,7 +74,6 @@ struct Group {
   /// The largest grid. It is the same on all ranks, and all their grids fit on the GPUs at once.
   uint32_t maxBlocks;
   bool dependentLaunch;
-  uint32_t experiment;
 };
 
 }  // namespace car

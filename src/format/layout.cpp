@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <vector>
 
 #include "format/dtype.h"
 #include "format/text.h"
@@ -58,11 +59,32 @@ Layout::Layout(const TensorView& view, const char* argument)
 }
 
 bool Layout::isFlat(size_t alignment) const {
-  return count == 0 || (dims == 1 && strides[0] == 1 && beginOf(*this) % std::max(alignment, elementBytes(dtype)) == 0);
+  return count == 0 || (dims == 1 && strides[0] == 1 &&
+                        beginOf(*this) % std::max(alignment, elementBytes(dtype)) == 0);
 }
 
 bool Layout::repeatsElements() const {
-  return std::find(strides, strides + dims, 0) != strides + dims;
+  // Nearly always, each stride is beyond the reach of all the smaller ones.
+  bool nested = true;
+  for (int dim = 0; dim < dims; ++dim) {
+    int64_t reach = 0;
+    for (int other = 0; other < dims; ++other) {
+      reach +=
+          other != dim && strides[other] <= strides[dim] ? (sizes[other] - 1) * strides[other] : 0;
+    }
+    nested = nested && strides[dim] > reach;
+  }
+  if (nested || count == 0) {
+    return false;
+  }
+  std::vector<bool> taken(offsetOf(count - 1) + 1);
+  for (int64_t i = 0; i < count; ++i) {
+    if (taken[offsetOf(i)]) {
+      return true;
+    }
+    taken[offsetOf(i)] = true;
+  }
+  return false;
 }
 
 bool Layout::overlaps(const Layout& other) const {

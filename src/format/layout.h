@@ -26,32 +26,37 @@ struct Layout {
     return offset;
   }
 
-  /// An element may lie at any address: those of a mapped safetensors file often do.
+  /// An element may lie at any address: those of a mapped safetensors file often do. The bytes are
+  /// volatile, or the compiler would merge the two ways into the aligned one.
   template <class Bits>
   CAR_INLINE Bits read(int64_t offset) const {
-    const std::byte* element = data + (offset * sizeof(Bits));
     if (reinterpret_cast<uintptr_t>(data) % sizeof(Bits) == 0) {
-      return *reinterpret_cast<const Bits*>(element);
+      return reinterpret_cast<const Bits*>(data)[offset];
     }
-    Bits bits;
-    memcpy(&bits, element, sizeof(Bits));
+    const volatile std::byte* element = data + (offset * sizeof(Bits));
+    Bits bits = 0;
+    for (size_t i = 0; i < sizeof(Bits); ++i) {
+      bits |= static_cast<Bits>(element[i]) << (8 * i);
+    }
     return bits;
   }
 
   template <class Bits>
   CAR_INLINE void write(int64_t offset, Bits bits) const {
-    std::byte* element = data + (offset * sizeof(Bits));
     if (reinterpret_cast<uintptr_t>(data) % sizeof(Bits) == 0) {
-      *reinterpret_cast<Bits*>(element) = bits;
-    } else {
-      memcpy(element, &bits, sizeof(Bits));
+      reinterpret_cast<Bits*>(data)[offset] = bits;
+      return;
+    }
+    volatile std::byte* element = data + (offset * sizeof(Bits));
+    for (size_t i = 0; i < sizeof(Bits); ++i) {
+      element[i] = static_cast<std::byte>(bits >> (8 * i));
     }
   }
 
   /// Dense, and aligned to its elements and to `alignment` bytes.
   bool isFlat(size_t alignment = 1) const;
 
-  /// Whether a stride of 0 makes elements share an address.
+  /// Whether two elements share an address.
   bool repeatsElements() const;
 
   /// Whether the address ranges meet.

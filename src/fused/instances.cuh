@@ -8,9 +8,6 @@
 
 namespace car {
 
-/// Two blocks of kMaxThreads fit on a multiprocessor, which set-up counts on.
-#define CAR_FUSED_KERNEL __global__ __launch_bounds__(kMaxThreads, 2)
-
 /// Returns `Family::kernel<T, kCapacity>()`, which is null if the family lacks the dtype.
 template <class Family>
 typename Family::Kernel instanceFor(DType dtype, int worldSize) {
@@ -18,8 +15,10 @@ typename Family::Kernel instanceFor(DType dtype, int worldSize) {
     if (worldSize <= 2) {
       return Family::template kernel<T, 2>();
     }
-    return worldSize <= 4 ? Family::template kernel<T, 4>()
-                          : Family::template kernel<T, kMaxPeers>();
+    if (worldSize <= 4) {
+      return Family::template kernel<T, 4>();
+    }
+    return Family::template kernel<T, kMaxPeers>();
   });
 }
 

@@ -49,21 +49,27 @@ __device__ inline void stage(const Group& group, const FusedTask& task, uint32_t
 using Sources = const Vector* [kMaxPeers];
 
 /// The opening barrier: no rank reads an input before it is complete, or from a peer that is making
-/// another call. Warp 0 handles the flags, and warp 1 the headers.
+/// another call. For an input that is read in place, the header says both. A staged one is complete
+/// block by block, which takes the flags too.
 __device__ __forceinline__ bool openSources(Step& step, const Group& group, const FusedTask& task,
                                             const Offer& offer, Sources& sources) {
-  __syncthreads();
-  const int warp = static_cast<int>(threadIdx.x) / warpSize;
-  const int rank = static_cast<int>(threadIdx.x) % warpSize;
-  if (warp == 0 && step.isPeer(rank)) {
-    step.meet(rank, Barrier::kOpening);
-  } else if (warp == 1 && step.isPeer(rank)) {
-    const Signature ours = step.signedWithRefusals(task.signature);
-    if (blockIdx.x == 0) {
-      step.sendHeader(rank, ours, offer.seenAt[rank]);
+  const int rank = static_cast<int>(threadIdx.x);
+  const Signature ours = step.signedWithRefusals(task.signature);
+  if (blockIdx.x == 0 && step.isPeer(rank)) {
+    step.sendHeader(rank, ours, offer.seenAt[rank]);
+  }
+  if (offer.staged) {
+    __syncthreads();
+  }
+  if (step.isPeer(rank)) {
+    if (offer.staged) {
+      step.arrive(rank, Barrier::kOpening);
     }
     sources[rank] = step.receiveHeader(rank, ours);
-  } else if (warp == 1 && rank == group.rank) {
+    if (sources[rank] == areaOf(group, rank, HeapMap::kStaging)) {
+      step.awaitArrival(rank, Barrier::kOpening);
+    }
+  } else if (rank == group.rank) {
     sources[rank] = reinterpret_cast<const Vector*>(offer.seenAt[rank]);
   }
   return step.syncBlock();
@@ -74,7 +80,8 @@ __device__ __forceinline__ bool closeSources(Step& step) {
   const int rank = static_cast<int>(threadIdx.x);
   __syncthreads();
   if (step.isPeer(rank)) {
-    step.meet(rank, Barrier::kClosing);
+    step.arrive(rank, Barrier::kClosing);
+    step.awaitArrival(rank, Barrier::kClosing);
   }
   const bool ok = step.syncBlock();
   if (step.isPeer(rank)) {
@@ -97,7 +104,7 @@ __device__ __forceinline__ void reduceSources(const Sources& sources, int worldS
 #pragma unroll
       for (int rank = 0; rank < kCapacity; ++rank) {
         const bool wanted = rank < worldSize && i + (k * stride) < end;
-        values[k][rank] = wanted ? loadRelaxed(sources[rank] + i + (k * stride)) : Vector{};
+        values[k][rank] = loadRelaxedOr(wanted, sources[rank] + i + (k * stride), neutral<T>());
       }
     }
 #pragma unroll

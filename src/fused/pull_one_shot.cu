@@ -10,9 +10,10 @@ namespace car {
 namespace {
 
 template <class T, int kCapacity>
-CAR_FUSED_KERNEL void pullOneShotKernel(const __grid_constant__ Group group,
-                                        const __grid_constant__ FusedTask task,
-                                        const __grid_constant__ Offer offer) {
+__global__ __launch_bounds__(kMaxThreads,
+                             2) void pullOneShotKernel(const __grid_constant__ Group group,
+                                                       const __grid_constant__ FusedTask task,
+                                                       const __grid_constant__ Offer offer) {
   __shared__ Sources sources;
   const LocalSpan output(task.output, task.bytes);
 

@@ -1,4 +1,5 @@
-// Two-shot by pulling, for large messages: each byte crosses the link twice, whatever the world size.
+// Two-shot by pulling, for large messages: each byte crosses the link twice, whatever the world
+// size.
 //
 // 1. A rank whose input the peers cannot read in place copies it to its staging area.
 // 2. After the opening barrier, rank r reduces slice r of all inputs, into its output and its
@@ -26,7 +27,8 @@ __device__ __forceinline__ void gatherResults(const Group& group, const LocalSpa
   constexpr int kPeers = kCapacity - 1;
   constexpr int kBatch = kLoadsInFlight / kCapacity;
   const uint32_t stride = threadsInGrid();
-  // Calls `body(k, turn, owner, place in the owner's slice)`. Ranks start at different owners.
+  // Calls `body(k, turn, owner, place in its slice, whether there is such a vector)`. Ranks start
+  // at different owners.
   const auto forEachVector = [&](uint32_t first, const auto& body) {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
@@ -35,27 +37,29 @@ __device__ __forceinline__ void gatherResults(const Group& group, const LocalSpa
         const int next = group.rank + 1 + turn;
         const int owner = next < group.worldSize ? next : next - group.worldSize;
         const uint32_t i = first + (k * stride);
-        if (turn + 1 < group.worldSize && i < slice && (owner * slice) + i < output.vectors()) {
-          body(k, turn, owner, i);
-        }
+        body(k, turn, owner, i,
+             turn + 1 < group.worldSize && i < slice && (owner * slice) + i < output.vectors());
       }
     }
   };
   for (uint32_t first = threadInGrid(); first < slice; first += kBatch * stride) {
-    Vector values[kBatch][kPeers] = {};
-    forEachVector(first, [&](int k, int turn, int owner, uint32_t i) {
-      values[k][turn] = loadRelaxed(areaOf(group, owner, HeapMap::kResult) + i);
+    Vector values[kBatch][kPeers];
+    forEachVector(first, [&](int k, int turn, int owner, uint32_t i, bool exists) {
+      values[k][turn] = loadRelaxedOr(exists, areaOf(group, owner, HeapMap::kResult) + i, {});
     });
-    forEachVector(first, [&](int k, int turn, int owner, uint32_t i) {
-      output.store((owner * slice) + i, values[k][turn]);
+    forEachVector(first, [&](int k, int turn, int owner, uint32_t i, bool exists) {
+      if (exists) {
+        output.store((owner * slice) + i, values[k][turn]);
+      }
     });
   }
 }
 
 template <class T, int kCapacity>
-CAR_FUSED_KERNEL void pullTwoShotKernel(const __grid_constant__ Group group,
-                                        const __grid_constant__ FusedTask task,
-                                        const __grid_constant__ Offer offer) {
+__global__ __launch_bounds__(kMaxThreads,
+                             2) void pullTwoShotKernel(const __grid_constant__ Group group,
+                                                       const __grid_constant__ FusedTask task,
+                                                       const __grid_constant__ Offer offer) {
   __shared__ Sources sources;
   const LocalSpan output(task.output, task.bytes);
   const uint32_t slice = sliceVectors(task.bytes, group.worldSize);
@@ -75,6 +79,7 @@ CAR_FUSED_KERNEL void pullTwoShotKernel(const __grid_constant__ Group group,
                                   output.store(i, result);
                                 });
     if (closeSources(step)) {
+      admitNextKernel();
       gatherResults<kCapacity>(group, output, slice);
     }
   }

@@ -24,87 +24,141 @@ __device__ Vector neverEmpty(Vector value) {
           value.high == kEmpty ? kEmpty >> 1 : value.high};
 }
 
-template <int kCapacity>
-class Slots {
- public:
-  __device__ Slots(const Group& group, const Step& step)
-      : group_(group),
-        set_(HeapMap::kSlots + (step.number() % 2 * HeapMap::slotSetBytes(kCapacity))) {}
+__device__ bool isEmpty(Vector value) {
+  const auto halves = bitCast<uint4>(value);
+  return max(halves.x & halves.y, halves.z & halves.w) == ~0U;
+}
 
-  __device__ Vector* outgoing(int peer, uint32_t i) const { return at(peer, group_.rank, i); }
-  __device__ Vector* incoming(int peer, uint32_t i) const { return at(group_.rank, peer, i); }
+// One thread's work on `kBatch` vectors, which lie `stride` apart from a given first one on.
+template <class T, int kCapacity, int kBatch>
+class Batch {
+ public:
+  __device__ Batch(const Group& group, const FusedTask& task, uint32_t stride)
+      : group_(group),
+        task_(task),
+        stride_(stride),
+        end_(divideUp<uint32_t>(task.bytes, kVectorBytes)) {}
+
+  __device__ void load(uint32_t first) {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const uint32_t i = first + (k * stride_);
+      own_[k] = k == 0 || i < end_ ? LocalSpan(task_.input, task_.bytes).load(i) : Vector{};
+    }
+  }
+
+  __device__ void send(const Step& step, uint32_t first) const {
+    forEachSlot(step, first, [&](int k, uint32_t i, int rank, bool used) {
+      storeRelaxedIf(used && step.ok(), slot(step, rank, group_.rank, i), neverEmpty(own_[k]));
+    });
+  }
+
+  /// Also empties the slots.
+  __device__ bool receive(Step& step, uint32_t first) {
+    const auto poll = [&] {
+      forEachSlot(step, first, [&](int k, uint32_t i, int rank, bool used) {
+        const Vector local = rank == group_.rank ? neverEmpty(own_[k]) : neutral<T>();
+        values_[k][rank] = loadRelaxedOr(used, slot(step, group_.rank, rank, i), local);
+      });
+      bool complete = true;
+      forEachSlot(step, first, [&](int k, uint32_t /*i*/, int rank, bool /*used*/) {
+        complete &= !isEmpty(values_[k][rank]);
+      });
+      return complete;
+    };
+    const auto awaited = [&] {
+      int late = 0;
+      forEachSlot(step, first, [&](int k, uint32_t /*i*/, int rank, bool /*used*/) {
+        late = isEmpty(values_[k][rank]) ? rank : late;
+      });
+      return late;
+    };
+    if (!step.await(poll, awaited)) {
+      return false;
+    }
+    admitNextKernel();
+    forEachSlot(step, first, [&](int /*k*/, uint32_t i, int rank, bool used) {
+      storeRelaxedIf(used, slot(step, group_.rank, rank, i), {kEmpty, kEmpty});
+    });
+    return true;
+  }
+
+  __device__ void reduce(uint32_t first) const {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (const uint32_t i = first + (k * stride_); k == 0 || i < end_) {
+        LocalSpan(task_.output, task_.bytes)
+            .store(i, reduceVectors<T>(values_[k], group_.worldSize, task_.reduction, i));
+      }
+    }
+  }
 
  private:
-  __device__ Vector* at(int receiver, uint32_t sender, uint32_t i) const {
+  // Calls `body(k, index, rank, whether that is a peer and the index is within the message)`.
+  template <class Body>
+  __device__ __forceinline__ void forEachSlot(const Step& step, uint32_t first,
+                                              const Body& body) const {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const uint32_t i = first + (k * stride_);
+#pragma unroll
+      for (int rank = 0; rank < kCapacity; ++rank) {
+        body(k, i, rank, step.isPeer(rank) && (k == 0 || i < end_));
+      }
+    }
+  }
+
+  __device__ Vector* slot(const Step& step, int receiver, uint32_t sender, uint32_t i) const {
     constexpr uint32_t kSlotVectors = pushLimit(kCapacity) / kVectorBytes;
-    return reinterpret_cast<Vector*>(group_.heaps[receiver] + set_) + i +
-           (sender % HeapMap::slots(kCapacity) * kSlotVectors);
+    constexpr uint32_t kSlots = HeapMap::slots(kCapacity);
+    const uint32_t inSet = (step.number() % 2 * kSlots * kSlotVectors) + i;
+    return reinterpret_cast<Vector*>(group_.heaps[receiver] + HeapMap::kSlots) + inSet +
+           (sender % kSlots * kSlotVectors);
   }
 
   const Group& group_;
-  uint32_t set_;
+  const FusedTask& task_;
+  uint32_t stride_;
+  uint32_t end_;
+  Vector own_[kBatch];
+  Vector values_[kBatch][kCapacity];
 };
 
-template <int kCapacity, class Body>
-__device__ __forceinline__ void forEachPeer(const Step& step, const Body& body) {
-#pragma unroll
-  for (int rank = 0; rank < kCapacity; ++rank) {
-    if (step.isPeer(rank)) {
-      body(rank);
-    }
-  }
-}
-
-template <class T, int kCapacity>
-CAR_FUSED_KERNEL void pushOneShotKernel(const __grid_constant__ Group group,
-                                        const __grid_constant__ FusedTask task) {
-  const LocalSpan input(task.input, task.bytes);
+// A long message has larger batches, and needs more registers than two resident blocks can have.
+template <class T, int kCapacity, int kBatch>
+__global__ __launch_bounds__(kMaxThreads, kBatch == 1 ? 2 : 1) void pushOneShotKernel(
+    const __grid_constant__ Group group, const __grid_constant__ FusedTask task) {
   const LocalSpan output(task.output, task.bytes);
-  const uint32_t end = blockIdx.x == 0 ? 0 : input.vectors();
-  const uint32_t first = threadInGrid() - blockDim.x;
+  const uint32_t end = blockIdx.x == 0 ? 0 : output.vectors();
   const uint32_t stride = threadsInGrid() - blockDim.x;
+  const uint32_t begin = threadInGrid() - blockDim.x;
+  Batch<T, kCapacity, kBatch> batch(group, task, stride);
 
   awaitEarlierKernels();
-  if (group.experiment & 4) admitNextKernel();
+  // Before the step, so that the loads of both overlap.
+  if (begin < end) {
+    batch.load(begin);
+  }
   Step step(group);
-  // Loaded before anything depends on the step, so that the two loads overlap.
-  const Vector head = first < end ? input.load(first) : Vector{};
-  const auto own = [&](uint32_t i) { return neverEmpty(i == first ? head : input.load(i)); };
-
   if (const int peer = static_cast<int>(threadIdx.x); blockIdx.x == 0 && step.isPeer(peer)) {
     const Signature ours = step.signedWithRefusals(task.signature);
     step.sendHeader(peer, ours);
     step.receiveHeader(peer, ours);
   }
-
-  const Slots<kCapacity> slots(group, step);
-  for (uint32_t i = first; i < end && step.ok(); i += stride) {
-    const Vector value = own(i);
-    forEachPeer<kCapacity>(step, [&](int peer) { storeRelaxed(slots.outgoing(peer, i), value); });
-  }
-  for (uint32_t i = first; i < end && step.ok(); i += stride) {
-    Vector values[kCapacity];
-    const Vector value = own(i);
-    const bool arrived = step.await([&] {
-#pragma unroll
-      for (int rank = 0; rank < kCapacity; ++rank) {
-        values[rank] = step.isPeer(rank) ? loadRelaxed(slots.incoming(rank, i)) : value;
-      }
-      int awaited = kNobody;
-      forEachPeer<kCapacity>(step, [&](int peer) {
-        awaited = values[peer].low == kEmpty || values[peer].high == kEmpty ? peer : awaited;
-      });
-      return awaited;
-    });
-    if (arrived) {
-      forEachPeer<kCapacity>(
-          step, [&](int peer) { storeRelaxed(slots.incoming(peer, i), {kEmpty, kEmpty}); });
-      output.store(i, reduceVectors<T>(values, group.worldSize, task.reduction, i));
+  for (uint32_t first = begin; first < end; first += kBatch * stride) {
+    if (first != begin) {
+      batch.load(first);
+    }
+    batch.send(step, first);
+    if (batch.receive(step, first)) {
+      batch.reduce(first);
     }
   }
   step.finish(output, task.reduction.dtype);
 }
 
+// Only between two ranks are long messages pushed.
+template <int kPairBatch>
 struct Family {
   using Kernel = void (*)(Group, FusedTask);
 
@@ -113,26 +167,31 @@ struct Family {
     if constexpr (std::is_integral_v<T>) {
       return nullptr;
     } else {
-      return pushOneShotKernel<T, kCapacity>;
+      return pushOneShotKernel < T, kCapacity, kCapacity == 2 ? kPairBatch : 1 > ;
     }
   }
 };
+
+using Short = Family<1>;
+using Long = Family<4>;
 
 }  // namespace
 
 void pushOneShot(const Group& group, const FusedTask& task, Stream stream) {
   // Latency decides, so the vectors are spread over many small blocks before any block grows.
-  const uint32_t vectors = divideUp<uint32_t>(task.bytes, kVectorBytes);
+  const auto vectors = divideUp<uint32_t>(task.bytes, kVectorBytes);
   const uint32_t workers = group.maxBlocks - 1;
   const uint32_t threads =
-      std::clamp<uint32_t>(roundUp(divideUp(vectors, workers), 32U), kMinThreads << ((group.experiment >> 4) & 3), kMaxThreads);
+      std::clamp<uint32_t>(roundUp(divideUp(vectors, workers), 32U), kMinThreads, kMaxThreads);
   const uint32_t blocks = 1 + std::min(workers, divideUp(vectors, threads));
-  launch(instanceFor<Family>(task.reduction.dtype, group.worldSize),
+  const auto instance = vectors > workers * threads ? instanceFor<Long> : instanceFor<Short>;
+  launch(instance(task.reduction.dtype, group.worldSize),
          {blocks, threads, stream, group.dependentLaunch}, group, task);
 }
 
 void loadPushOneShot(int worldSize) {
-  loadInstances<Family>(worldSize);
+  loadInstances<Short>(worldSize);
+  loadInstances<Long>(worldSize);
 }
 
 }  // namespace car

@@ -8,9 +8,11 @@ namespace car {
 Bootstrap::Bootstrap(Store& store, int rank, int worldSize, Patience patience)
     : store_(store), rank_(rank), worldSize_(worldSize), patience_(std::move(patience)) {
   const std::string counter = concat("car/attempts/", rank);
-  const int attempt = std::stoi(store.get(counter).value_or("0")) + 1;
+  int attempt = std::stoi(store.get(counter).value_or("0"));
+  do {
+    prefix_ = concat("car/", ++attempt, "/");
+  } while (store.get(prefix_ + "expired"));
   store.set(counter, std::to_string(attempt));
-  prefix_ = concat("car/", attempt, "/");
 }
 
 std::string Bootstrap::key(const std::string& name) const {
@@ -33,9 +35,11 @@ std::string Bootstrap::whoIsMissing(int author) {
 }
 
 std::string Bootstrap::await(const std::string& name, int author) {
+  awaitingArrivals_ = round_ == 0;
   for (Wait wait(patience_);; wait.pause()) {
     const bool gone = isGone_ && isGone_(author);
     if (auto value = store_.get(key(name))) {
+      awaitingArrivals_ = false;
       return *std::move(value);
     }
     throwIfAbandoned();
@@ -69,7 +73,7 @@ std::vector<std::string> Bootstrap::allGather(const std::string& mine) {
 }
 
 void Bootstrap::together(const std::function<void()>& step) {
-  std::string error = errorOf(step);
+  const std::string error = errorOf(step);
   if (!error.empty() && !store_.get(key("gave-up"))) {
     store_.set(key("gave-up"), concat("rank ", rank_, ": ", error));
   }
@@ -96,6 +100,9 @@ void Bootstrap::throwIfPeerGaveUp() {
 void Bootstrap::abandon(const std::string& reason) noexcept {
   try {
     if (!store_.get(prefix_ + "abandoned")) {
+      if (awaitingArrivals_) {
+        store_.set(prefix_ + "expired", "yes");
+      }
       store_.set(prefix_ + "abandoned", concat("rank ", rank_, " gave up: ", reason));
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

@@ -17,7 +17,8 @@ class Unavailable : public Error {
   using Error::Error;
 };
 
-/// A rank's n-th Bootstrap on a store pairs with its peers' n-th.
+/// A rank's n-th Bootstrap on a store pairs with its peers' n-th. One that a peer gave up while it
+/// waited for ranks to arrive is skipped by those who come later, so that a retry can succeed.
 class Bootstrap {
  public:
   Bootstrap(Store& store, int rank, int worldSize, Patience patience);
@@ -55,6 +56,7 @@ class Bootstrap {
   Patience patience_;
   std::string prefix_;
   int round_ = 0;
+  bool awaitingArrivals_ = false;
   std::function<bool(int)> isGone_;
 };
 

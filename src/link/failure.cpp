@@ -7,15 +7,19 @@ namespace {
 
 std::string describeMismatch(const Failure& failure) {
   if (failure.theirs.options != 0 && failure.ours.refusals != failure.theirs.refusals) {
-    return concat("ranks disagree on which call this is: rank ", failure.reporter, " has had ",
-                  failure.ours.refusals, " refused for bad arguments, rank ", failure.peer,
-                  " has had ", failure.theirs.refusals);
+    return describeRefusals(failure.reporter, failure.ours.refusals, failure.peer,
+                            failure.theirs.refusals);
   }
   return concat("ranks disagree: rank ", failure.reporter, " called ", describe(failure.ours),
                 ", rank ", failure.peer, " called ", describe(failure.theirs));
 }
 
 }  // namespace
+
+std::string describeRefusals(uint64_t rank, uint64_t ours, uint64_t peer, uint64_t theirs) {
+  return concat("ranks disagree on which call this is: rank ", rank, " has had ", ours,
+                " refused for bad arguments, rank ", peer, " has had ", theirs);
+}
 
 std::string describe(const Failure& failure) {
   switch (static_cast<Cause>(failure.cause)) {

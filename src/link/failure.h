@@ -35,6 +35,7 @@ struct Failure {
 };
 
 std::string describe(const Failure& failure);
+std::string describeRefusals(uint64_t rank, uint64_t ours, uint64_t peer, uint64_t theirs);
 
 /// Keeps the first reason that a communicator failed for. Any thread may use it.
 class FailureLatch {

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "format/text.h"
+#include "link/failure.h"
 #include "link/message.h"
 
 namespace car {
@@ -61,9 +62,9 @@ Heap makeHeap(Mesh& mesh, ShareableMemory& memory, size_t bytes,
   return heap;
 }
 
-void UserHeaps::agreeAndReclaim(Mesh& mesh, size_t bytes) {
+void UserHeaps::agreeAndReclaim(Mesh& mesh, size_t bytes, uint64_t refusals) {
   MessageWriter news;
-  news.put(bytes);
+  news.put(refusals).put(bytes);
   int announced = 0;
   std::erase_if(byAddress_, [&](const auto& known) {
     const bool freed = announced < kMaxAnnounced && entries_.at(known.second).own.expired();
@@ -78,6 +79,9 @@ void UserHeaps::agreeAndReclaim(Mesh& mesh, size_t bytes) {
   std::string disagreement;
   for (int peer = 0; peer < mesh.worldSize(); ++peer) {
     MessageReader reader(parcels[peer].bytes);
+    if (const auto theirs = reader.get<uint64_t>(); theirs != refusals) {
+      throw Error(describeRefusals(mesh.rank(), refusals, peer, theirs));
+    }
     if (const auto theirs = reader.get<size_t>(); theirs != bytes) {
       disagreement = concat("ranks disagree on the size to allocate: rank ", mesh.rank(),
                             " asks for ", bytes, " bytes, rank ", peer, " for ", theirs);
@@ -96,8 +100,8 @@ void UserHeaps::agreeAndReclaim(Mesh& mesh, size_t bytes) {
   }
 }
 
-Mapping UserHeaps::allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes) {
-  agreeAndReclaim(mesh, bytes);
+Mapping UserHeaps::allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals) {
+  agreeAndReclaim(mesh, bytes, refusals);
   Heap heap = makeHeap(mesh, memory, bytes);
   Mapping own = std::move(heap.parts[mesh.rank()]);
   const auto begin = reinterpret_cast<uintptr_t>(own.get());

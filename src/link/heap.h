@@ -38,8 +38,9 @@ class UserHeaps {
     uintptr_t addressFor(int peer) const { return (*seenAt)[peer] + offset; }
   };
 
-  /// Collective. Throws std::invalid_argument on all ranks if their sizes differ.
-  Mapping allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes);
+  /// Collective. Throws std::invalid_argument on all ranks if their sizes differ, and Error if
+  /// their counts of refused calls do.
+  Mapping allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals);
 
   /// Valid until the next `allocate`. False if the range is in no heap.
   Reachable find(const void* data, size_t bytes) const;
@@ -54,7 +55,7 @@ class UserHeaps {
     int holders = 0;
   };
 
-  void agreeAndReclaim(Mesh& mesh, size_t bytes);
+  void agreeAndReclaim(Mesh& mesh, size_t bytes, uint64_t refusals);
 
   std::map<uint64_t, Entry> entries_;
   /// The entries whose own part is not announced as freed, by its address.

@@ -13,7 +13,7 @@ namespace car {
 
 ShareableMemory::Allocation HostMemory::allocate(size_t bytes) {
   // The kernel grants a file of any size, and kills the process that then fills it.
-  struct sysinfo host {};
+  struct sysinfo host{};
   if (sysinfo(&host) == 0 && bytes / host.mem_unit > host.totalram + host.totalswap) {
     throw Error(concat(bytes, " bytes are more memory than this host has"));
   }

@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <list>
-#include <optional>
+#include <numeric>
 
 #include "format/numeric.h"
 #include "format/text.h"
@@ -182,23 +182,13 @@ void Mesh::acceptHigherRanks(Bootstrap& bootstrap, const Descriptor& listener,
   }
 }
 
-Mesh::Parcel Mesh::receiveFrom(int peer) {
-  for (Wait wait(patience_);;) {
-    const bool gone = isGone_ && isGone_(peer);
-    auto parcel = collect(sockets_[peer]);
-    if (parcel && !parcel->bytes.empty()) {
-      return *std::move(parcel);
-    }
-    if (parcel || gone) {
-      throw Error(concat("rank ", peer, " has exited or closed its communicator"));
-    }
-    if (wait.expired()) {
-      throw Error(concat("timed out after ", patience_.timeout.count(), " s waiting for rank ",
-                         peer, " to share memory"));
-    }
-    pollfd readable{sockets_[peer].get(), POLLIN, 0};
-    poll(&readable, 1, kTick.count());
+std::optional<Mesh::Parcel> Mesh::tryReceive(int peer) {
+  const bool gone = isGone_ && isGone_(peer);
+  auto parcel = collect(sockets_[peer]);
+  if (parcel ? parcel->bytes.empty() : gone) {
+    throw Error(concat("rank ", peer, " has exited or closed its communicator"));
   }
+  return parcel;
 }
 
 std::vector<Mesh::Parcel> Mesh::allGather(const std::string& bytes, int descriptor) {
@@ -210,11 +200,29 @@ std::vector<Mesh::Parcel> Mesh::allGather(const std::string& bytes, int descript
     }
   }
   std::vector<Parcel> parcels(worldSize());
-  for (int peer = 0; peer < worldSize(); ++peer) {
-    parcels[peer] = peer == rank_ ? Parcel{framed, {}} : receiveFrom(peer);
-    parcels[peer].bytes = MessageReader(parcels[peer].bytes).getText();
+  parcels[rank_].bytes = bytes;
+  std::list<int> missing(worldSize());
+  std::iota(missing.begin(), missing.end(), 0);
+  missing.remove(rank_);
+  // Looks at every peer each time, so that a late one does not hide a dead one.
+  for (Wait wait(patience_);;) {
+    missing.remove_if([&](int peer) {
+      auto parcel = tryReceive(peer);
+      if (parcel) {
+        parcels[peer] = {MessageReader(parcel->bytes).getText(), std::move(parcel->descriptor)};
+      }
+      return parcel.has_value();
+    });
+    if (missing.empty()) {
+      return parcels;
+    }
+    if (wait.expired()) {
+      throw Error(concat("timed out after ", patience_.timeout.count(), " s waiting for rank ",
+                         missing.front(), " to share memory; all ranks must allocate together"));
+    }
+    pollfd readable{sockets_[missing.front()].get(), POLLIN, 0};
+    poll(&readable, 1, kTick.count());
   }
-  return parcels;
 }
 
 std::string hostId() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,7 @@ class Mesh {
  private:
   void acceptHigherRanks(Bootstrap& bootstrap, const Descriptor& listener,
                          const std::string& secret);
-  Parcel receiveFrom(int peer);
+  std::optional<Parcel> tryReceive(int peer);
 
   int rank_;
   Patience patience_;

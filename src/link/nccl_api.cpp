@@ -43,7 +43,8 @@ Api findApi(bool mayLoad) {
 }
 
 int typeOf(DType dtype) {
-  // In the order of DType: ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64, ncclInt32, ncclInt64.
+  // In the order of DType: ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64, ncclInt32,
+  // ncclInt64.
   constexpr std::array kTypes{7, 6, 9, 8, 2, 4};
   return kTypes.at(static_cast<size_t>(dtype));
 }

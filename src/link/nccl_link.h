@@ -28,8 +28,8 @@ class NcclLink {
   /// What NCCL has found wrong since, or nothing. Any thread may ask.
   std::string asyncError();
 
-  /// Ends NCCL's kernels, later replays of them too. Any thread may call it. The work happens in the
-  /// background, because it lasts until no graph holds the communicator.
+  /// Ends NCCL's kernels, later replays of them too. Any thread may call it. The work happens in
+  /// the background, because it lasts until no graph holds the communicator.
   void abort(Seconds patience = Seconds(0));
 
  private:

@@ -13,7 +13,7 @@ struct Status {
 
   /// Kernels count their deadlines in these, so pausing a whole job is harmless.
   uint64_t ticks;
-  /// One bit for each rank that has died or left.
+  /// One bit for each rank that has died, left or been stopped.
   uint64_t gone;
   /// 1 plus the rank whose host wants all waits ended, or 0.
   uint64_t stoppedBy;

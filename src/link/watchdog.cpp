@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <utility>
 
 #include "format/text.h"
 
@@ -45,13 +46,17 @@ uint64_t Watchdog::ticksIn(Seconds timeout) {
   return static_cast<uint64_t>(std::ceil(timeout / kTick));
 }
 
+bool Watchdog::hasStopped(int rank) const {
+  return pages_[rank] && std::cmp_equal(read(page(rank).stoppedBy), rank + 1);
+}
+
 bool Watchdog::hasFailed() {
   Failure& reported = page(rank_).failure;
   if (!failure_.isSet() && read(reported.step) != 0) {
     std::string reason = describe(reported);
     const auto peer = static_cast<int>(reported.peer);
-    if (static_cast<Cause>(reported.cause) == Cause::kStopped && pages_[peer] &&
-        read(page(peer).stoppedBy) != 0) {
+    const auto cause = static_cast<Cause>(reported.cause);
+    if ((cause == Cause::kStopped || cause == Cause::kGone) && hasStopped(peer)) {
       reason = concat("rank ", peer, " stopped: ", page(peer).reason);
     }
     failure_.set(reason);
@@ -107,8 +112,8 @@ void Watchdog::run() {
 // Returns one of them, or -1.
 int Watchdog::markGonePeers() {
   int found = -1;
-  for (int peer = 0; roster_ != nullptr && peer < static_cast<int>(pages_.size()); ++peer) {
-    if (roster_->isGone(peer)) {
+  for (int peer = 0; roster_ != nullptr && std::cmp_less(peer, pages_.size()); ++peer) {
+    if (roster_->isGone(peer) || (peer != rank_ && hasStopped(peer))) {
       found = peer;
       if (peer < 64) {
         std::atomic_ref(page(rank_).gone).fetch_or(uint64_t{1} << peer);
@@ -119,7 +124,7 @@ int Watchdog::markGonePeers() {
 }
 
 std::string Watchdog::whoIsLate(uint64_t step) const {
-  for (int peer = 0; peer < static_cast<int>(pages_.size()); ++peer) {
+  for (int peer = 0; std::cmp_less(peer, pages_.size()); ++peer) {
     if (pages_[peer] && read(page(peer).ncclEntered) < step) {
       return concat("rank ", peer);
     }
@@ -148,7 +153,8 @@ void Watchdog::watchNccl(int gonePeer) {
     const auto peer = static_cast<int>(stoppedBy - 1);
     reason = concat("rank ", peer, " stopped: ", page(peer).reason);
   } else if (gonePeer >= 0 && (!reason.empty() || ticksSinceGone_ > ticksIn(kGraceForGonePeer))) {
-    reason = concat("rank ", gonePeer, " has exited or closed its communicator, during an NCCL call");
+    reason =
+        concat("rank ", gonePeer, " has exited or closed its communicator, during an NCCL call");
   } else if (stalledTicks_ > ticksIn(timeout_)) {
     reason = concat("rank ", rank_, " timed out after ", timeout_.count(), " s waiting for ",
                     whoIsLate(entered), " in an NCCL call");

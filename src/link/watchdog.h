@@ -38,6 +38,7 @@ class Watchdog {
 
  private:
   Status& page(int rank) const { return *reinterpret_cast<Status*>(pages_[rank].get()); }
+  bool hasStopped(int rank) const;
   bool hasFailed();
   void run();
   int markGonePeers();

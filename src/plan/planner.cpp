@@ -88,10 +88,9 @@ std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route 
     return concat("algorithm '", name(spec.algorithm), "' was asked for");
   }
   const bool large = bytesOf(spec) > topology.maxBytes;
-  return concat(bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (",
-                topology.maxBytes, ")",
-                large && route == Route::kCustom ? ", but there is no NCCL: " + topology.whyNoNccl
-                                                 : "");
+  return concat(
+      bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (", topology.maxBytes,
+      ")", large && route == Route::kCustom ? ", but there is no NCCL: " + topology.whyNoNccl : "");
 }
 
 std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Schedule chosen) {
@@ -141,7 +140,8 @@ Plan explain(const Topology& topology, const AllreduceSpec& spec) {
   return {
       .route = chosen.route,
       .algorithm = algorithm,
-      .wireBytes = algorithm == Algorithm::kOneShot ? toAllPeers : 2 * toAllPeers / topology.worldSize,
+      .wireBytes =
+          algorithm == Algorithm::kOneShot ? toAllPeers : 2 * toAllPeers / topology.worldSize,
       .reason = whyRoute(topology, spec, chosen.route) + "; " + whyMethod(topology, spec, chosen)};
 }
 

@@ -46,11 +46,11 @@ std::string describe(const Signature& signature) {
   if (kOperator.get<int>(word) != kAllreduce) {
     return "a communicator that had failed or was closed";
   }
-  return concat("allreduce(size=", signature.count, ", dtype=", name(kDType.get<DType>(word)),
-                ", op=", name(kOp.get<ReduceOp>(word)),
-                ", algorithm=", name(kAlgorithm.get<Algorithm>(word)), ", bias=",
-                kHasBias.get<bool>(word) ? concat(kBiasCount.get<int>(word), " elements") : "none",
-                ")");
+  return concat(
+      "allreduce(size=", signature.count, ", dtype=", name(kDType.get<DType>(word)),
+      ", op=", name(kOp.get<ReduceOp>(word)), ", algorithm=", name(kAlgorithm.get<Algorithm>(word)),
+      ", bias=", kHasBias.get<bool>(word) ? concat(kBiasCount.get<int>(word), " elements") : "none",
+      ")");
 }
 
 }  // namespace car

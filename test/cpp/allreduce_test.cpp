@@ -118,8 +118,8 @@ void expectLogicalOrder(Rank& rank, Communicator& communicator) {
   constexpr int64_t kRows = 24;
   constexpr int64_t kColumns = 50;
   constexpr std::array kSizes{kRows, kColumns};
-  const std::array strides = rank.index == 0 ? std::array<int64_t, 2>{1, kRows}
-                                             : std::array<int64_t, 2>{kColumns, 1};
+  const std::array strides =
+      rank.index == 0 ? std::array<int64_t, 2>{1, kRows} : std::array<int64_t, 2>{kColumns, 1};
   std::vector<int32_t> mine(kRows * kColumns);
   std::vector<int32_t> expected(mine.size());
   for (int64_t i = 0; i < kRows * kColumns; ++i) {

@@ -65,7 +65,8 @@ TEST(CpuCompute, EveryVectorLevelGivesTheSameBits) {
   std::vector<const std::byte*> sources;
   for (auto& input : inputs) {
     // A clear bit in each exponent keeps out NaNs, whose payloads may differ.
-    std::generate_n(std::back_inserter(input), kCount, [&] { return random() & 0xbfffbfffbfffbfff; });
+    std::generate_n(std::back_inserter(input), kCount,
+                    [&] { return random() & 0xbfffbfffbfffbfff; });
     sources.push_back(reinterpret_cast<std::byte*>(input.data()));
   }
   const auto resultAt = [&](int level, const Reduction& reduction) {

@@ -55,7 +55,8 @@ TEST(Planner, UsesWhatTheGroupHasAndSaysWhy) {
   Topology noNccl = gpus(4);
   noNccl.whyNoNccl = "not found";
   EXPECT_EQ(methodOf(noNccl, floats(64 * kMiB)), Method::kPullTwoShot);
-  EXPECT_THROW(schedule(noNccl, {.count = 1, .algorithm = Algorithm::kNccl}), std::invalid_argument);
+  EXPECT_THROW(schedule(noNccl, {.count = 1, .algorithm = Algorithm::kNccl}),
+               std::invalid_argument);
 }
 
 TEST(Planner, CountsTheBytesThatOneRankSends) {

@@ -142,7 +142,8 @@ void OnRanks::run(const std::function<void(Rank&)>& body) {
     });
   }
   for (size_t index = 0; index < children.size(); ++index) {
-    EXPECT_EQ(statusOf(children[index]), 0) << "rank " << index << " (a negative status is a signal)";
+    EXPECT_EQ(statusOf(children[index]), 0)
+        << "rank " << index << " (a negative status is a signal)";
   }
   std::filesystem::remove_all(folder);
 }

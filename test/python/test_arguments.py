@@ -37,6 +37,7 @@ def test_refusals_on_all_ranks_leave_it_usable(ctx):
         ({"bias": x.half()}, "bias has dtype float16"),
         ({"bias": x[:, 0]}, r"bias has shape \[2\].*\[2, 3\].*\[3\]"),
         ({"bias": x[:1]}, "bias has shape"),
+        ({"bias": x.to("meta")}, "bias is on an unsupported device"),
         ({"op": "product"}, "op 'product'.*'sum', 'avg', 'max', 'min'"),
         ({"algorithm": "ring"}, "algorithm 'ring'.*'two_shot'"),
         ({"codec": "int8"}, "codec 'int8'.*'none'"),
@@ -51,9 +52,10 @@ def test_refusals_on_all_ranks_leave_it_usable(ctx):
         for arguments, message in refusals:
             with pytest.raises(ValueError, match=message):
                 operator(**{"input": x} | arguments)
-    with pytest.raises(ValueError, match="input has elements that share memory"):
-        allreduce_(x[:1].expand(2, 3))
-    assert ctx.comm.stats() == before
+    for overlapping in (x[:1].expand(2, 3), x.flatten().unfold(0, 2, 1)):
+        with pytest.raises(ValueError, match="input has elements that share memory"):
+            allreduce_(overlapping)
+    assert ctx.comm.stats()["calls"] == before["calls"]
     assert (allreduce(input=x, bias=x[0], op="sum", group_name=ctx.comm.name) == 3).all()
 
 

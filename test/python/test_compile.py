@@ -63,6 +63,21 @@ def test_no_call_is_dropped_merged_or_moved(ctx, backend):
     assert backend != "inductor" or counters["inductor"]["fxgraph_cache_hit"] == 1
 
 
+def scale_by_constants(x):
+    count = torch.tensor(3.0, device=x.device)
+    allreduce_(count)
+    return x * count * allreduce(torch.tensor([5.0], device=x.device))
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_tracing_a_constant_sends_nothing(ctx):
+    torch._dynamo.reset()
+    function = torch.compile(scale_by_constants, fullgraph=True) if ctx.rank else scale_by_constants
+    before = calls_made(ctx.comm)
+    assert function(torch.ones(2, device=ctx.device)).tolist() == [60, 60]
+    assert calls_made(ctx.comm) - before == 2
+
+
 def twice(x):
     y = allreduce(x, group_name="compiled")
     allreduce_(y, op="max", group_name="compiled")

@@ -84,7 +84,7 @@ def test_a_late_rank_is_named_at_the_timeout(ctx, algorithm):
 def test_a_rank_that_closes_is_noticed(ctx):
     with connect(ctx) as comm:
         if ctx.rank == 0:
-            expect_failure(comm, torch.ones(9, device=ctx.device), "rank 1 has exited or closed")
+            expect_failure(comm, torch.ones(9, device=ctx.device), "rank 1 .* closed")
 
 
 def outlive_rank_1(ctx, algorithm):
@@ -134,23 +134,57 @@ def test_ctrl_c_ends_a_wait_and_fails_the_communicator(ctx):
 
 
 @on_ranks(2)
-def test_ctrl_c_ends_init_and_tells_the_peers(ctx):
+def test_a_peer_hears_of_an_interrupt_between_calls(ctx):
+    with connect(ctx) as comm:
+        x = comm.empty(100, torch.float32).fill_(1)
+        if ctx.rank == 0:
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                comm.empty(1, torch.float32)
+        dist.barrier()
+        if ctx.rank == 1:
+            expect_failure(comm, x, "rank 0 .*interrupted")
+        dist.barrier()
+
+
+@on_ranks(2, killable=True)
+def test_an_input_that_was_lent_and_taken_back_is_not_summed(ctx):
+    pids = [None, None]
+    dist.all_gather_object(pids, os.getpid())
+    with mylib.init(device="cpu", name="doomed") as comm:
+        x = comm.empty(2**16, torch.float32).fill_(1)
+        if ctx.rank == 1:
+            expect_failure(comm, x, "rank 0 was interrupted")
+        else:
+            # Rank 1 is stopped inside its call, before it reads this rank's input.
+            time.sleep(1)
+            os.kill(pids[1], signal.SIGSTOP)
+            interrupt_soon()
+            with pytest.raises(KeyboardInterrupt):
+                allreduce(x, group_name="doomed")
+            x.fill_(100)
+            os.kill(pids[1], signal.SIGCONT)
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_a_refused_empty_never_pairs_up_either(ctx):
+    with connect(ctx) as comm:
+        if ctx.rank == 0:
+            with pytest.raises(ValueError, match="shape"):
+                comm.empty(2.5, torch.float32)
+        with pytest.raises(RuntimeError, match="refused for bad arguments"):
+            comm.empty(4, torch.float32)
+
+
+@on_ranks(2)
+def test_init_can_be_tried_again_after_a_timeout_or_ctrl_c(ctx):
     if ctx.rank == 0:
+        with pytest.raises(RuntimeError, match=r"timed out.*rank 1"):
+            connect(ctx, timeout=0.3)
         interrupt_soon()
         with pytest.raises(KeyboardInterrupt):
             connect(ctx)
     dist.barrier()
-    if ctx.rank == 1:
-        with pytest.raises(RuntimeError, match=r"rank 0 gave up.*interrupted"):
-            connect(ctx)
-
-
-@on_ranks(2)
-def test_init_names_a_rank_that_does_not_come(ctx):
-    if ctx.rank == 0:
-        with pytest.raises(RuntimeError, match=r"timed out.*rank 1"):
-            connect(ctx, timeout=0.3)
-    dist.barrier()
-    if ctx.rank == 1:
-        with pytest.raises(RuntimeError, match="rank 0 gave up"):
-            connect(ctx)
+    with connect(ctx, timeout=60):
+        assert allreduce(torch.ones(1, device=ctx.device), group_name="doomed") == 2

@@ -101,6 +101,14 @@ def test_expanded_and_negated_views(ctx):
 
 
 @on_ranks(2)
+def test_interleaved_dimensions_in_place(ctx):
+    xs = inputs(ctx, (3, 2))
+    x = torch.empty_strided((3, 2), (2, 3), device=ctx.device).copy_(xs[ctx.rank])
+    allreduce_(x)
+    assert_same_bits(x, reduce(xs))
+
+
+@on_ranks(2)
 def test_elements_at_odd_addresses(ctx):
     xs = inputs(ctx, (1000,))
     raw = torch.cat([torch.zeros(1, dtype=torch.uint8), xs[ctx.rank].view(torch.uint8)])

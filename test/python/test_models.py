@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from mylib.testing import on_ranks
+from mylib.testing import on_ranks, placement
 from reference import WORLD_SIZES, allreduce
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
@@ -104,6 +104,9 @@ def demo(*arguments, launcher=(), env=None):
 def test_the_demo_falls_back_to_random_weights(tmp_path, torchrun):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    if placement(5) == "mps":
+        # This process may have an MPS server already, and two would take turns on the GPU.
+        offline["MYLIB_TEST_PLACEMENT"] = "cpu"
     done = demo("--world-size", "5", launcher=launcher if torchrun else (), env=offline)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Could not download" in done.stdout

@@ -44,6 +44,21 @@ def crash(ctx):
         os._exit(7)
 
 
+def refuse_on_rank_0(ctx):
+    if ctx.rank == 0:
+        with pytest.raises(ValueError, match="op"):
+            allreduce(torch.ones(1), op="product")
+
+
+def count_ranks(ctx):
+    return allreduce(torch.ones(1)).item()
+
+
+def test_a_spoilt_communicator_is_replaced(ranks):
+    ranks.run(refuse_on_rank_0)
+    assert ranks.run(count_ranks) == [2, 2]
+
+
 def is_running(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rsplit(") ", 1)[1][0] != "Z"
@@ -81,15 +96,18 @@ SCRIPT = """
 import os, time
 from mylib.testing import Ranks
 
-def pid(ctx):
-    return os.getpid()
+class Number(int):
+    pass
+
+def pid(ctx, zero):
+    return Number(os.getpid() + zero)
 
 def hang(ctx):
     time.sleep(1000)
 
 if __name__ == "__main__":
     ranks = Ranks(2, placement="cpu")
-    print(*ranks.run(pid), flush=True)
+    print(*ranks.run(pid, Number(0)), flush=True)
     ranks.run(hang)
 """
 

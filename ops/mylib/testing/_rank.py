@@ -62,10 +62,10 @@ def serve(
             args, kwargs = pickle.loads(request.arguments)
             value = function(Context(rank, world_size, device, placement, comm), *args, **kwargs)
             _close_all(keep=comm)
-            reply = Reply(pickle.dumps(value), healthy=_is_healthy(comm))
+            reply = Reply(pickle.dumps(value), position=_position(comm))
         except BaseException as error:
             if type(error).__name__ in ("Skipped", "SkipTest"):
-                reply = Reply(skipped=str(error), healthy=comm is not None and _is_healthy(comm))
+                reply = Reply(skipped=str(error), position=_position(comm) if comm else None)
             else:
                 reply = Reply(traceback=traceback.format_exc())
         sys.stdout.flush()
@@ -86,12 +86,13 @@ def _join(rank: int, world_size: int, device: torch.device, folder: Path) -> Non
     )
 
 
-def _is_healthy(comm: mylib.Communicator) -> bool:
+def _position(comm: mylib.Communicator) -> tuple[int, int] | None:
     try:
         comm.check()
     except RuntimeError:
-        return False
-    return True
+        return None
+    stats = comm.stats()
+    return sum(stats["calls"].values()), stats["refusals"]
 
 
 def _close_all(keep: mylib.Communicator | None, cancel: bool = False) -> None:

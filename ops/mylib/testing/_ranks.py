@@ -88,7 +88,8 @@ class Ranks:
         except BaseException:
             self.close()
             raise
-        self._renew = not all(reply.healthy for reply in replies.values())
+        positions = {reply.position for reply in replies.values()}
+        self._renew = None in positions or len(positions) > 1
         skips = [reply.skipped for reply in replies.values() if reply.skipped is not None]
         if len(replies) < self.world_size or 0 < len(skips) < self.world_size:
             self.close()

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+_SCRIPT = "__mylib_main__"
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -27,6 +29,9 @@ class Request:
     def of(function: Callable[..., Any], arguments: Any, renew: bool) -> "Request":
         if not inspect.isfunction(function) or "<" in function.__qualname__:
             raise ValueError(f"function must be defined at the top of a module, not {function!r}")
+        if function.__module__ == "__main__":
+            # For results whose classes the script defines.
+            sys.modules.setdefault(_SCRIPT, sys.modules["__main__"])
         return Request(
             list(sys.path),
             function.__module__,
@@ -47,15 +52,15 @@ class Reply:
     value: bytes = pickle.dumps(None)
     traceback: str | None = None
     skipped: str | None = None
-    healthy: bool = False
-    """Whether the world's communicator can serve the next test."""
+    position: tuple[int, int] | None = None
+    """The world communicator's counts of calls and refusals. None if it has failed or closed."""
 
 
 @functools.cache
 def _load(name: str, file: str) -> Any:
     if name == "__main__":
         # Under another name, so that the script does not start ranks of its own.
-        name = "__mylib_main__"
+        name = _SCRIPT
     else:
         try:
             module = importlib.import_module(name)
@@ -67,5 +72,7 @@ def _load(name: str, file: str) -> Any:
     if spec is None or spec.loader is None:
         raise ImportError(f"cannot import {file}")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if name == _SCRIPT:
+        sys.modules["__main__"] = module
     spec.loader.exec_module(module)
     return module
