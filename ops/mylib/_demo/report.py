@@ -55,20 +55,22 @@ def compare(
 
 
 def _generate(model: Any, start: Tensor, tokens: int) -> tuple[list[int], Tensor]:
-    """Greedy, with a key-value cache."""
-    cache, latest, logits = None, start, []
-    for _ in range(tokens):
-        output = model(latest, past_key_values=cache, use_cache=True)
-        cache = output.past_key_values
-        logits.append(output.logits[0, -1])
-        latest = logits[-1].argmax().view(1, 1)
-    stacked = torch.stack(logits)
-    return stacked.argmax(dim=1).tolist(), stacked
+    """Greedy, and on past the end of the text. Returns the new tokens and their logits."""
+    output = model.generate(
+        start,
+        attention_mask=torch.ones_like(start),
+        do_sample=False,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return output.sequences[0, -tokens:].tolist(), torch.cat(output.logits)
 
 
 def _timings(comm: mylib.Communicator, lengths: tuple[int, ...], width: int) -> list[str]:
     backend = "nccl" if comm.device.type == "cuda" else "gloo"
-    group = dist.new_group(backend=backend)
+    group: Any = dist.new_group(backend=backend)
     lines = [f"{'allreduce of':14}{'route':20}{'mylib':>12}{f'torch.distributed ({backend})':>28}"]
     for length in sorted(set(lengths)):
         # Zeros stay finite, however often they are summed.
