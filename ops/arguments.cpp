@@ -30,6 +30,12 @@ std::optional<car::DType> dtypeOf(AtenTensorHandle tensor) {
                                : std::optional(static_cast<car::DType>(found - kCodes.begin()));
 }
 
+void requireStrided(AtenTensorHandle tensor, const char* argument) {
+  if (get(aoti_torch_get_layout, tensor) != aoti_torch_layout_strided()) {
+    throw std::invalid_argument(std::string(argument) + " is not a dense tensor; call to_dense()");
+  }
+}
+
 std::string nameOf(std::optional<car::Device> device) {
   if (!device) {
     return "an unsupported device";
@@ -37,17 +43,17 @@ std::string nameOf(std::optional<car::Device> device) {
   return device->type == car::DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device->index);
 }
 
-// `last` is the enumeration's last value.
+// Takes the enumeration's values from `first` to `last`.
 template <class Enum>
-Enum parse(std::string_view text, const char* argument, Enum last) {
-  for (int value = 0; value <= static_cast<int>(last); ++value) {
+Enum parse(std::string_view text, const char* argument, Enum last, Enum first = {}) {
+  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
     if (text == car::name(static_cast<Enum>(value))) {
       return static_cast<Enum>(value);
     }
   }
   std::string message = std::string(argument) + " '" + std::string(text) + "' is not supported";
-  for (int value = 0; value <= static_cast<int>(last); ++value) {
-    message += value == 0 ? "; use one of '" : ", '";
+  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
+    message += value == static_cast<int>(first) ? "; use one of '" : ", '";
     message.append(car::name(static_cast<Enum>(value))).append("'");
   }
   throw std::invalid_argument(message);
@@ -76,6 +82,25 @@ StableIValue boxText(std::string_view text) {
   StringHandle handle = nullptr;
   checkTorch(torch_new_string_handle(text.data(), text.size(), &handle), "making a string");
   return reinterpret_cast<StableIValue>(handle);
+}
+
+std::vector<int64_t> unboxIntegers(StableIValue boxed) {
+  const std::unique_ptr<StableListOpaque, decltype(&torch_delete_list)> list(
+      reinterpret_cast<StableListHandle>(boxed), torch_delete_list);
+  size_t size = 0;
+  checkTorch(torch_list_size(list.get(), &size), "reading a list");
+  std::vector<int64_t> integers(size);
+  for (size_t i = 0; i < size; ++i) {
+    StableIValue item = 0;
+    checkTorch(torch_list_get_item(list.get(), i, &item), "reading a list");
+    integers[i] = static_cast<int64_t>(item);
+  }
+  return integers;
+}
+
+std::optional<int32_t> unboxDType(StableIValue boxed) {
+  const std::unique_ptr<StableIValue> inner(reinterpret_cast<StableIValue*>(boxed));
+  return inner ? std::optional(static_cast<int32_t>(*inner)) : std::nullopt;
 }
 
 Tensor::Tensor(AtenTensorHandle handle) : handle_(handle, aoti_torch_delete_tensor_object) {}
@@ -108,9 +133,7 @@ car::TensorView Tensor::view(const char* argument, car::Device device) const {
                                 ", but the communicator is on " + nameOf(device) +
                                 "; move the tensor, or call mylib.init with its device");
   }
-  if (get(aoti_torch_get_layout, tensor) != aoti_torch_layout_strided()) {
-    throw std::invalid_argument(std::string(argument) + " is not a dense tensor; call to_dense()");
-  }
+  requireStrided(tensor, argument);
   const auto dtype = dtypeOf(tensor);
   if (!dtype) {
     throw std::invalid_argument(std::string(argument) +
@@ -130,21 +153,43 @@ car::TensorView Tensor::mutableView(const char* argument, car::Device device) co
   return result;
 }
 
-Tensor Tensor::emptyLike() const {
+int32_t Tensor::dtype() const {
+  return get(aoti_torch_get_dtype, handle_.get());
+}
+
+std::span<const int64_t> Tensor::sizes() const {
+  return {get(aoti_torch_get_sizes, handle_.get()),
+          static_cast<size_t>(get(aoti_torch_get_dim, handle_.get()))};
+}
+
+const void* Tensor::data() const {
+  return get(torch_get_const_data_ptr, handle_.get());
+}
+
+Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype) const {
   AtenTensorHandle tensor = handle_.get();
-  const int64_t dims = get(aoti_torch_get_dim, tensor);
-  const int64_t* sizes = get(aoti_torch_get_sizes, tensor);
+  const auto dims = static_cast<int64_t>(sizes.size());
   std::vector<int64_t> strides(dims, 1);
   for (int64_t dim = dims - 1; dim > 0; --dim) {
     strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
   }
   AtenTensorHandle result = nullptr;
-  checkTorch(
-      aoti_torch_empty_strided(dims, sizes, strides.data(), get(aoti_torch_get_dtype, tensor),
-                               get(aoti_torch_get_device_type, tensor),
-                               get(aoti_torch_get_device_index, tensor), &result),
-      "allocating the output (out of memory?)");
+  checkTorch(aoti_torch_empty_strided(dims, sizes.data(), strides.data(), dtype,
+                                      get(aoti_torch_get_device_type, tensor),
+                                      get(aoti_torch_get_device_index, tensor), &result),
+             "allocating the output (out of memory?)");
   return Tensor(result);
+}
+
+Tensor Tensor::flat(const char* argument) && {
+  requireStrided(handle_.get(), argument);
+  if (get(aoti_torch_is_contiguous, handle_.get()) &&
+      reinterpret_cast<uintptr_t>(data()) % 16 == 0) {
+    return std::move(*this);
+  }
+  Tensor copy = emptyLike();
+  checkTorch(aoti_torch_copy_(copy.handle_.get(), handle_.get(), 0), "copying a tensor");
+  return copy;
 }
 
 Tensor Tensor::clone() const {
@@ -164,22 +209,20 @@ car::ReduceOp parseOp(std::string_view text) {
   return parse(text, "op", car::ReduceOp::kMin);
 }
 
+car::Codec parseCodec(std::string_view text, car::Codec first) {
+  return parse(text, "codec", car::Codec::kInt4, first);
+}
+
 car::Algorithm parseAlgorithm(std::string_view text) {
   return parse(text, "algorithm", car::Algorithm::kNccl);
 }
 
 car::Transport parseTransport(std::string_view text) {
-  return parse(text, "transport", car::Transport::kNccl);
+  return parse(text, "transport", car::Transport::kHost);
 }
 
 car::DeviceType parseDeviceType(std::string_view text) {
   return parse(text, "device", car::DeviceType::kCuda);
-}
-
-void checkCodec(std::string_view text) {
-  if (text != "none") {
-    throw std::invalid_argument("codec '" + std::string(text) + "' is not supported; use 'none'");
-  }
 }
 
 car::Stream currentStream(car::Device device) {
@@ -214,9 +257,9 @@ AllreduceArguments::AllreduceArguments(const StableIValue* stack)
       algorithm(stack[4]) {}
 
 car::AllreduceOptions AllreduceArguments::options(car::Device device) const {
-  checkCodec(codec.view());
   return {parseOp(op.view()), parseAlgorithm(algorithm.view()),
-          bias ? std::optional(bias->view("bias", device)) : std::nullopt};
+          bias ? std::optional(bias->view("bias", device)) : std::nullopt,
+          parseCodec(codec.view())};
 }
 
 }  // namespace mylib

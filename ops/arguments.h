@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "car/types.h"
 
@@ -27,6 +28,10 @@ class Text {
 
 StableIValue boxText(std::string_view text);
 
+/// Each takes over its argument: an `int[]`, or a `ScalarType?` as one of torch's codes.
+std::vector<int64_t> unboxIntegers(StableIValue boxed);
+std::optional<int32_t> unboxDType(StableIValue boxed);
+
 /// Owns a tensor argument or result.
 class Tensor {
  public:
@@ -43,8 +48,19 @@ class Tensor {
   car::TensorView view(const char* argument, car::Device device) const;
   car::TensorView mutableView(const char* argument, car::Device device) const;
 
-  /// Dense, and otherwise like this one.
-  Tensor emptyLike() const;
+  /// One of torch's codes.
+  int32_t dtype() const;
+  std::span<const int64_t> sizes() const;
+  const void* data() const;
+
+  /// Dense, on this one's device.
+  Tensor empty(std::span<const int64_t> sizes, int32_t dtype) const;
+  Tensor emptyLike() const { return empty(sizes(), dtype()); }
+
+  /// This tensor if it is dense and aligned to 16 bytes, or else a copy that is. Throws as `view`
+  /// does for one that is sparse.
+  Tensor flat(const char* argument) &&;
+
   Tensor clone() const;
   bool sharesStorageWith(const Tensor& other) const;
 
@@ -56,10 +72,10 @@ class Tensor {
 
 /// Each throws std::invalid_argument with the names that it knows.
 car::ReduceOp parseOp(std::string_view text);
+car::Codec parseCodec(std::string_view text, car::Codec first = car::Codec::kNone);
 car::Algorithm parseAlgorithm(std::string_view text);
 car::Transport parseTransport(std::string_view text);
 car::DeviceType parseDeviceType(std::string_view text);
-void checkCodec(std::string_view text);
 
 /// Null on the CPU.
 car::Stream currentStream(car::Device device);

@@ -13,12 +13,14 @@ add_library(car STATIC
   link/posix.cpp
   link/roster.cpp
   link/wait.cpp
+  compute/cpu_codec.cpp
   compute/cpu_compute.cpp
   exchange/shm_exchange.cpp
   collective/chunks.cpp
   collective/staged_allreduce.cpp
   communicator/agreement.cpp
   communicator/arguments.cpp
+  communicator/codec.cpp
   communicator/communicator.cpp
   communicator/cpu_engine.cpp)
 add_library(car::car ALIAS car)
@@ -28,7 +30,8 @@ target_include_directories(car PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_compile_features(car PUBLIC cxx_std_20)
 target_link_libraries(car PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Lets the compiler vectorize loops that choose between floating results.
-set_source_files_properties(compute/cpu_compute.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(compute/cpu_codec.cpp compute/cpu_compute.cpp
+                            PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 if(CAR_HAS_CUDA)
   target_sources(car PRIVATE
@@ -37,13 +40,16 @@ if(CAR_HAS_CUDA)
     link/nccl_api.cpp
     link/nccl_link.cpp
     link/watchdog.cpp
+    compute/cuda_codec.cu
     compute/cuda_compute.cu
     exchange/control_kernels.cu
     exchange/nccl_exchange.cpp
+    exchange/peer_exchange.cu
     collective/nccl_allreduce.cpp
     fused/pull_one_shot.cu
     fused/pull_two_shot.cu
     fused/push_one_shot.cu
+    fused/streamed_two_shot.cu
     communicator/cuda_engine.cpp
     communicator/gpu_site.cpp
     communicator/stream_order.cpp)

@@ -19,7 +19,7 @@ struct Options {
   Device device{};
   /// The longest wait for a peer.
   std::chrono::duration<double> timeout = std::chrono::seconds(600);
-  /// Messages above it go to NCCL, where there is one.
+  /// Messages above it go to NCCL, where there is one. The default depends on the link.
   std::optional<size_t> maxBytes{};
   /// Reduce in rank order on the NCCL route too.
   bool deterministic = false;
@@ -34,7 +34,7 @@ struct Options {
 struct Plan {
   Route route = Route::kCustom;
   Algorithm algorithm = Algorithm::kOneShot;
-  /// Payload that one rank sends.
+  /// Payload that one rank sends, after any codec.
   uint64_t wireBytes = 0;
   std::string reason;
 };

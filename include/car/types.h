@@ -14,11 +14,14 @@ enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kI
 
 enum class ReduceOp : uint8_t { kSum, kAvg, kMax, kMin };
 
+/// How floating data is encoded on the wire. docs/codecs.md helps to choose.
+enum class Codec : uint8_t { kNone, kBFloat16, kFp8, kInt8, kInt6, kInt4 };
+
 enum class Algorithm : uint8_t { kAuto, kOneShot, kTwoShot, kNccl };
 
 enum class Route : uint8_t { kCustom, kNccl };
 
-enum class Transport : uint8_t { kAuto, kP2p, kNccl };
+enum class Transport : uint8_t { kAuto, kP2p, kNccl, kHost };
 
 enum class DeviceType : uint8_t { kCpu, kCuda };
 
@@ -46,11 +49,14 @@ struct AllreduceOptions {
   /// Added once. It has the input's dtype, and its shape or its last dimension's. It holds the
   /// same values on every rank.
   std::optional<TensorView> bias{};
+  /// For sums and averages of floating types.
+  Codec codec = Codec::kNone;
 };
 
 /// The spellings that the torch operators use, such as "bfloat16" and "two_shot".
 std::string_view name(DType dtype);
 std::string_view name(ReduceOp op);
+std::string_view name(Codec codec);
 std::string_view name(Algorithm algorithm);
 std::string_view name(Route route);
 std::string_view name(Transport transport);

@@ -23,7 +23,7 @@ class Plan:
     algorithm: str
     """"one_shot", "two_shot" or "nccl"."""
     wire_bytes: int
-    """The payload that one rank sends."""
+    """The payload that one rank sends, after any codec."""
     reason: str
 
 

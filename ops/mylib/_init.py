@@ -45,9 +45,9 @@ def init(
         group: A process group of any backend. Default: the world.
         device: Default: the current CUDA device, else the CPU.
         timeout: The longest wait for a peer, in seconds. Default: 600.
-        max_bytes: Messages above it go to NCCL. Default: 8 MiB.
+        max_bytes: Messages above it go to NCCL. Default: 8 MiB, or none over host memory.
         deterministic: Reduce in rank order on the NCCL route too.
-        transport: "auto", "p2p" (fail without peer memory) or "nccl".
+        transport: "auto", "p2p" (peer memory), "host" (pinned host memory) or "nccl".
         name: What operators pass as `group_name`. Default: the group's own name. The world also
             answers to "".
         store, rank, world_size: Set-up over a bare store, with no process group.

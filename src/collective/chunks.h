@@ -18,10 +18,17 @@ struct Allreduce {
   AllreduceSpec spec;
 };
 
-/// Two local buffers of `bytes` each, for tensors that cannot be used where they are.
+/// Local buffers of `bytes` each: for tensors that cannot be used where they are, and for codes.
 struct Scratch {
+  static constexpr size_t kBuffers = 3;
+
+  static Scratch in(std::byte* memory, size_t bytes) {
+    return {memory, memory + bytes, memory + (2 * bytes), bytes};
+  }
+
   std::byte* data;
   std::byte* bias;
+  std::byte* codes;
   size_t bytes;
 };
 

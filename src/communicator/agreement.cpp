@@ -9,7 +9,7 @@ namespace car {
 namespace {
 
 // Rises with every change to what ranks send each other, in set-up or in calls.
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
@@ -17,7 +17,7 @@ Settings settingsOf(const Options& options, int worldSize) {
   return {{"the library's protocol version", concat(kProtocolVersion)},
           {"world_size", concat(worldSize)},
           {"the device type", concat(name(options.device.type))},
-          {"max_bytes", concat(options.maxBytes.value_or(kDefaultMaxBytes))},
+          {"max_bytes", options.maxBytes ? concat(*options.maxBytes) : "the default"},
           {"deterministic", options.deterministic ? "true" : "false"},
           {"transport", concat(name(options.transport))}};
 }
@@ -55,7 +55,7 @@ Agreement agree(Bootstrap& bootstrap, const Options& options) {
   Agreement agreement{.topology = {.worldSize = bootstrap.worldSize(),
                                    .device = options.device.type,
                                    .deterministic = options.deterministic,
-                                   .maxBytes = options.maxBytes.value_or(kDefaultMaxBytes)},
+                                   .maxBytes = options.maxBytes},
                       .transport = options.transport,
                       .neighbours = nullptr};
   if (const auto peer = dissenter()) {

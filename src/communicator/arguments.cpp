@@ -61,8 +61,17 @@ void checkOptions(const Options& options) {
 }
 
 AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& options) {
-  if (options.op > ReduceOp::kMin || options.algorithm > Algorithm::kNccl) {
-    refuse("op or algorithm is not a value of its enumeration");
+  if (options.op > ReduceOp::kMin || options.algorithm > Algorithm::kNccl ||
+      options.codec > Codec::kInt4) {
+    refuse("op, algorithm or codec is not a value of its enumeration");
+  }
+  if (options.codec != Codec::kNone && !isFloating(input.dtype)) {
+    refuse("codec '", name(options.codec), "' needs a floating dtype, and input is ",
+           name(input.dtype), "; convert it, or use codec='none'");
+  }
+  if (options.codec != Codec::kNone && isExtremum(options.op)) {
+    refuse("codec '", name(options.codec), "' is for op 'sum' and 'avg', not '", name(options.op),
+           "'; use codec='none'");
   }
   if (options.op == ReduceOp::kAvg && !isFloating(input.dtype)) {
     refuse("op 'avg' needs a floating dtype, and input is ", name(input.dtype),
@@ -75,7 +84,8 @@ AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& optio
           .dtype = input.dtype,
           .op = options.op,
           .algorithm = options.algorithm,
-          .biasCount = options.bias ? countOf(*options.bias) : 0};
+          .biasCount = options.bias ? countOf(*options.bias) : 0,
+          .codec = options.codec};
 }
 
 Allreduce checkedAllreduce(const TensorView& input, const TensorView& output,

@@ -16,9 +16,9 @@ class CpuEngine final : public Engine {
       : topology_(std::move(agreement.topology)),
         neighbours_(std::move(agreement.neighbours)),
         exchange_(*neighbours_, patience),
-        scratch_(2 * kScratchBytes),
+        scratch_(Scratch::kBuffers * kScratchBytes),
         staged_(neighbours_->mesh.rank(), topology_.worldSize,
-                {scratch_.data(), scratch_.data() + kScratchBytes, kScratchBytes}) {}
+                Scratch::in(scratch_.data(), kScratchBytes)) {}
 
   const Topology& topology() const override { return topology_; }
   size_t workspaceBytes() const override { return exchange_.workspaceBytes() + scratch_.size(); }
@@ -27,11 +27,7 @@ class CpuEngine final : public Engine {
     Signature signature = signatureOf(call.spec);
     signature.refusals = refusals_;
     exchange_.announce(signature);
-    if (schedule.method == Method::kStagedTwoShot) {
-      staged_.twoShot(call, exchange_, compute_);
-    } else {
-      staged_.oneShot(call, exchange_, compute_);
-    }
+    staged_.run(call, schedule.method, exchange_, compute_);
   }
 
   Mapping allocate(size_t bytes) override {

@@ -1,4 +1,4 @@
-// Queues calls on a GPU: fused kernels over peer memory, or NCCL.
+// Queues calls on a GPU: our own kernels over the heaps, or NCCL.
 
 #include "collective/nccl_allreduce.h"
 #include "collective/staged_allreduce.h"
@@ -6,6 +6,7 @@
 #include "communicator/stream_order.h"
 #include "compute/cuda_compute.h"
 #include "exchange/control_kernels.h"
+#include "exchange/peer_exchange.h"
 #include "fused/fused.h"
 
 namespace car {
@@ -31,8 +32,11 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
       overNccl(call, schedule.method, stream);
     } else if (site_.group.worldSize == 1) {
       alone(call, capturing, stream);
+    } else if (schedule.method == Method::kStagedOneShot ||
+               schedule.method == Method::kStagedTwoShot) {
+      staged(call, schedule.method, stream);
     } else {
-      overPeerMemory(call, schedule.method, capturing, stream);
+      fused(call, schedule.method, capturing, stream);
     }
     if (capturing) {
       order_.leaveCapture(stream);
@@ -42,7 +46,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
   Mapping allocate(size_t bytes) override {
     const GpuScope scope(site_.gpu);
     const BesideCapture besideCapture;
-    if (site_.group.heaps[0] == nullptr) {
+    if (site_.group.heaps[0] == nullptr || site_.group.heapsOnHost) {
       return allocateOnGpu(site_.gpu, bytes);
     }
     PeerMemory memory(site_.gpu);
@@ -89,7 +93,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
   void alone(const Allreduce& call, bool capturing, Stream stream) {
     Loopback exchange(kChunkBytes);
     CudaCompute compute(stream);
-    staged_.oneShot(call, exchange, compute);
+    staged_.run(call, Method::kStagedOneShot, exchange, compute);
     // Only a replay after close() can fail.
     if (capturing) {
       poisonIfFailed(call, stream);
@@ -107,10 +111,8 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
       exchange.enter(signatureOf(call.spec), site_.calls);
       if (method == Method::kNcclAllreduce) {
         allreduceInNccl(call, exchange, site_.scratch, stream);
-      } else if (method == Method::kStagedTwoShot) {
-        staged_.twoShot(call, exchange, compute);
       } else {
-        staged_.oneShot(call, exchange, compute);
+        staged_.run(call, method, exchange, compute);
       }
     } catch (const std::exception& error) {
       site_.watchdog->stopNccl(error.what(), Seconds(0));
@@ -120,7 +122,14 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     end();
   }
 
-  void overPeerMemory(const Allreduce& call, Method method, bool capturing, Stream stream) {
+  void staged(const Allreduce& call, Method method, Stream stream) {
+    PeerExchange exchange(site_.group, signatureOf(call.spec), staging(), site_.inbox, stream);
+    CudaCompute compute(stream);
+    staged_.run(call, method, exchange, compute);
+    poisonIfFailed(call, stream);
+  }
+
+  void fused(const Allreduce& call, Method method, bool capturing, Stream stream) {
     CudaCompute compute(stream);
     const Signature signature = signatureOf(call.spec);
     const size_t width = elementBytes(call.spec.dtype);
@@ -129,6 +138,8 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
                            static_cast<uint32_t>(chunk.count * width), chunk.reduction};
       if (method == Method::kPushOneShot) {
         pushOneShot(site_.group, task, stream);
+      } else if (method == Method::kStreamedTwoShot) {
+        streamedTwoShot(site_.group, task, call.spec.codec, stream);
       } else if (method == Method::kPullOneShot) {
         // In place, one-shot would overwrite what the peers are still reading.
         pullOneShot(site_.group, task, offer(task, task.input != task.output, capturing), stream);
@@ -142,17 +153,28 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     }
   }
 
+  Offer staging() const {
+    Offer made{.staged = true, .seenAt = {}};
+    for (int rank = 0; rank < site_.group.worldSize; ++rank) {
+      made.seenAt[rank] = site_.seenAt(rank) + HeapMap::kStaging;
+    }
+    return made;
+  }
+
   Offer offer(const FusedTask& task, bool mayLend, bool capturing) const {
     UserHeaps::Reachable lent;
     if (mayLend && task.bytes % kVectorBytes == 0) {
       lent = site_.neighbours->userHeaps.find(task.input, task.bytes);
     }
-    if (lent && capturing) {
+    if (!lent) {
+      return staging();
+    }
+    if (capturing) {
       order_.retain(lent.owner);
     }
-    Offer made{.staged = !lent, .seenAt = {}};
+    Offer made{.staged = false, .seenAt = {}};
     for (int rank = 0; rank < site_.group.worldSize; ++rank) {
-      made.seenAt[rank] = lent ? lent.addressFor(rank) : site_.seenAt(rank) + HeapMap::kStaging;
+      made.seenAt[rank] = lent.addressFor(rank);
     }
     return made;
   }
@@ -181,6 +203,12 @@ std::shared_ptr<Engine> makeCudaEngine(Bootstrap& bootstrap, Agreement agreement
               delete engine;
             });
           }};
+}
+
+void computeOnGpu(int index, Stream stream, const std::function<void(Compute&)>& body) {
+  const GpuScope scope(Gpu::open(index));
+  CudaCompute compute(stream);
+  body(compute);
 }
 
 }  // namespace car

@@ -50,4 +50,7 @@ std::shared_ptr<Engine> makeCpuEngine(Bootstrap& bootstrap, Agreement agreement)
 std::shared_ptr<Engine> makeCudaEngine(Bootstrap& bootstrap, Agreement agreement,
                                        const Options& options);
 
+/// Lets `body` queue local steps on a GPU, without a communicator.
+void computeOnGpu(int index, Stream stream, const std::function<void(Compute&)>& body);
+
 }  // namespace car

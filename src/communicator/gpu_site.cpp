@@ -5,6 +5,7 @@
 
 #include "compute/cuda_compute.h"
 #include "exchange/control_kernels.h"
+#include "exchange/peer_exchange.h"
 #include "format/text.h"
 #include "fused/fused.h"
 #include "link/message.h"
@@ -45,7 +46,7 @@ GpuSite::GpuSite(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, b
   });
   if (group.worldSize > 1) {
     sizeGrids(bootstrap);
-    connectPeerMemory(bootstrap, agreement.transport);
+    connectHeaps(bootstrap, agreement.transport);
     connectNccl(bootstrap, loadNccl);
   }
   if (heap_.bytes > 0) {
@@ -81,14 +82,16 @@ std::vector<Mapping> GpuSite::makeStatusPages(Bootstrap& bootstrap) const {
 }
 
 void GpuSite::makeLocalMemory(bool checkCalls) {
-  workspaceBytes = sizeof(State) + (3 * kChunkBytes) + (group.worldSize * sizeof(Signature));
+  constexpr size_t kBufferBytes = (Scratch::kBuffers + 1) * kChunkBytes;
+  workspaceBytes = sizeof(State) + kBufferBytes + (group.worldSize * sizeof(Signature));
   local_ = allocateOnGpu(gpu, workspaceBytes);
   fill(local_.get(), 0, sizeof(State));
   group.state = reinterpret_cast<State*>(local_.get());
   std::byte* buffers = local_.get() + sizeof(State);
-  scratch = {buffers, buffers + kChunkBytes, kChunkBytes};
-  inbox = {buffers + (2 * kChunkBytes), kChunkBytes};
-  calls = checkCalls ? reinterpret_cast<Signature*>(buffers + (3 * kChunkBytes)) : nullptr;
+  scratch = Scratch::in(buffers, kChunkBytes);
+  inbox = {buffers + (Scratch::kBuffers * kChunkBytes), kChunkBytes};
+  group.toSelf = inbox.data;
+  calls = checkCalls ? reinterpret_cast<Signature*>(buffers + kBufferBytes) : nullptr;
 }
 
 // Ranks that share a GPU wait for each other forever unless all their blocks fit on it at once.
@@ -105,40 +108,58 @@ void GpuSite::sizeGrids(Bootstrap& bootstrap) {
   group.maxBlocks = std::clamp(blocks, 2, kMaxBlocks);
 }
 
-void GpuSite::connectPeerMemory(Bootstrap& bootstrap, Transport transport) {
+void GpuSite::connectHeaps(Bootstrap& bootstrap, Transport transport) {
   std::string& whyNot = topology.whyNoPeerMemory;
   if (transport == Transport::kNccl) {
     whyNot = "transport 'nccl' was asked for";
   } else if (whyNot.empty() && group.worldSize > kMaxPeers) {
     whyNot = concat("the custom kernels serve up to ", kMaxPeers, " ranks");
   }
-  try {
-    if (whyNot.empty()) {
-      PeerMemory memory(gpu);
-      const size_t bytes = HeapMap::bytes(group.worldSize);
-      heap_ = makeHeap(neighbours->mesh, memory, bytes, [&](const Mapping& own) {
-        loadPushOneShot(group.worldSize);
-        loadPullOneShot(group.worldSize);
-        loadPullTwoShot(group.worldSize);
-        fill(own.get(), 0, sizeof(Control));
-        fill(own.get() + HeapMap::kSlots, 0xff, bytes - HeapMap::kSlots);
-      });
-      std::ranges::transform(heap_.parts, group.heaps, [](auto& part) { return part.get(); });
-      probePeerMemory(bootstrap);
-      workspaceBytes += bytes;
+  if (whyNot.empty()) {
+    PeerMemory onGpus(gpu);
+    PinnedMemory onHost(gpu);
+    whyNot = transport == Transport::kHost ? "transport 'host' was asked for"
+                                           : tryHeaps(bootstrap, onGpus);
+    if (!whyNot.empty() && transport != Transport::kP2p) {
+      const std::string problem = tryHeaps(bootstrap, onHost);
+      topology.heapsOnHost = group.heapsOnHost = problem.empty();
+      if (!problem.empty()) {
+        whyNot = transport == Transport::kHost ? problem
+                                               : whyNot + ", and host memory failed: " + problem;
+      }
     }
-  } catch (const Unavailable& error) {
-    whyNot = error.what();
-    heap_ = {};
-    std::ranges::fill(group.heaps, nullptr);
   }
-  if (!whyNot.empty() && transport == Transport::kP2p) {
-    throw Unavailable("transport 'p2p' is not available: " + whyNot + "; use transport='auto'");
+  if (!topology.hasHeaps() && (transport == Transport::kP2p || transport == Transport::kHost)) {
+    throw Unavailable(concat("transport '", name(transport), "' is not available: ", whyNot,
+                             "; use transport='auto'"));
   }
 }
 
+std::string GpuSite::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
+  const size_t bytes = HeapMap::bytes(group.worldSize);
+  try {
+    heap_ = makeHeap(neighbours->mesh, memory, bytes, [&](const Mapping& own) {
+      PeerExchange::loadKernels();
+      loadPushOneShot(group.worldSize);
+      loadPullOneShot(group.worldSize);
+      loadPullTwoShot(group.worldSize);
+      loadStreamedTwoShot();
+      fill(own.get(), 0, sizeof(Control));
+      fill(own.get() + HeapMap::kSlots, 0xff, bytes - HeapMap::kSlots);
+    });
+    std::ranges::transform(heap_.parts, group.heaps, [](auto& part) { return part.get(); });
+    probeHeaps(bootstrap);
+  } catch (const Unavailable& error) {
+    heap_ = {};
+    std::ranges::fill(group.heaps, nullptr);
+    return error.what();
+  }
+  workspaceBytes += bytes;
+  return {};
+}
+
 // Some systems advertise peer access, and then drop the writes.
-void GpuSite::probePeerMemory(Bootstrap& bootstrap) {
+void GpuSite::probeHeaps(Bootstrap& bootstrap) {
   bootstrap.together([&] {
     writeProbes(group, stream_.get());
     synchronize();
@@ -162,7 +183,7 @@ void GpuSite::connectNccl(Bootstrap& bootstrap, bool mayLoad) {
     nccl = std::make_unique<NcclLink>(bootstrap, mayLoad);
   } catch (const Unavailable& error) {
     topology.whyNoNccl = error.what();
-    if (!topology.whyNoPeerMemory.empty()) {
+    if (!topology.hasHeaps()) {
       throw Unavailable(concat("the GPUs have no way to exchange data. Peer memory: ",
                                topology.whyNoPeerMemory, ". NCCL: ", topology.whyNoNccl));
     }

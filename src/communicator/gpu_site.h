@@ -11,7 +11,7 @@ namespace car {
 
 class GpuSite {
  public:
-  /// Collective, with `device` current. Takes peer memory and NCCL where all ranks can have them.
+  /// Collective, with `device` current. Takes heaps and NCCL where all ranks can have them.
   GpuSite(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, bool loadNccl);
 
   /// Sets a word of the State now, whatever is queued or being captured.
@@ -24,7 +24,7 @@ class GpuSite {
   Topology topology;
   Group group{};
   Scratch scratch{};
-  /// For NcclExchange.
+  /// For the exchanges.
   Piece inbox;
   Signature* calls = nullptr;
   size_t workspaceBytes = 0;
@@ -38,8 +38,10 @@ class GpuSite {
   std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap) const;
   void makeLocalMemory(bool checkCalls);
   void sizeGrids(Bootstrap& bootstrap);
-  void connectPeerMemory(Bootstrap& bootstrap, Transport transport);
-  void probePeerMemory(Bootstrap& bootstrap);
+  void connectHeaps(Bootstrap& bootstrap, Transport transport);
+  /// Returns why they cannot be had in `memory`, or nothing.
+  std::string tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
+  void probeHeaps(Bootstrap& bootstrap);
   void connectNccl(Bootstrap& bootstrap, bool mayLoad);
   void fill(void* data, int byte, size_t bytes) const;
   void synchronize() const;

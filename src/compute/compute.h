@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "format/dtype.h"
 #include "format/layout.h"
 
 namespace car {
@@ -35,6 +36,18 @@ class Compute {
   /// spaced, so that any number of them fits in a kernel's arguments.
   virtual void reduce(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
                       const Reduction& reduction) = 0;
+
+  /// Codes are whole blocks, aligned to a vector. `count` is in elements.
+  virtual void encode(Codec codec, DType dtype, const std::byte* input, std::byte* codes,
+                      int64_t count) = 0;
+
+  /// Sums the decoded sources as `reduce` would, without the bias, and encodes the result.
+  virtual void reduceCodes(Codec codec, std::span<const std::byte* const> sources, std::byte* codes,
+                           int64_t count, const Reduction& reduction) = 0;
+
+  /// Adds the bias before it rounds.
+  virtual void decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output,
+                      int64_t count, const Bias& bias) = 0;
 };
 
 }  // namespace car

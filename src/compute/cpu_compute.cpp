@@ -1,113 +1,40 @@
 #include "compute/cpu_compute.h"
 
-#include <algorithm>
-#include <array>
-#include <cfenv>
-
-#ifdef __x86_64__
-#include <xmmintrin.h>
-#endif
-
-#include "format/element.h"
+#include "compute/cpu_tiles.h"
 
 namespace car {
 namespace {
 
-// A tile's accumulators stay in the first-level cache while the sources stream past.
-constexpr int64_t kTile = 1024;
-
-// Rounds to nearest and keeps subnormals for a scope, whatever the caller has set.
-class StandardArithmetic {
- public:
-  StandardArithmetic(const StandardArithmetic&) = delete;
-  StandardArithmetic& operator=(const StandardArithmetic&) = delete;
-
-#ifdef __x86_64__
-  StandardArithmetic() { _mm_setcsr(_MM_MASK_MASK); }
-  ~StandardArithmetic() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_ = _mm_getcsr();
-#else
-  StandardArithmetic() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~StandardArithmetic() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_{};
-#endif
-};
-
-struct Job {
-  std::span<const std::byte* const> sources;
-  std::byte* output;
-  int64_t count;
-  Reduction reduction;
-};
-
 template <class T>
-CAR_INLINE void combine(Accumulator<T>* __restrict tile, const T* source, int64_t size,
-                        ReduceOp op) {
-  if (op == ReduceOp::kMax || op == ReduceOp::kMin) {
+void combine(Accumulator<T>* __restrict tile, const T* source, int64_t size, ReduceOp op) {
+  if (isExtremum(op)) {
     for (int64_t i = 0; i < size; ++i) {
       tile[i] = extremum(tile[i], widen(source[i]), op == ReduceOp::kMax);
     }
   } else {
-    for (int64_t i = 0; i < size; ++i) {
-      tile[i] = add(tile[i], widen(source[i]));
-    }
+    addTo(tile, source, size);
   }
 }
 
 template <class T>
-CAR_INLINE void reduceTiles(const Job& job) {
-  const auto [dtype, op, bias] = job.reduction;
-  alignas(64) std::array<Accumulator<T>, kTile> tile;
-  for (int64_t begin = 0; begin < job.count; begin += kTile) {
-    const int64_t size = std::min(kTile, job.count - begin);
-    const T* first = reinterpret_cast<const T*>(job.sources[0]) + begin;
+void reduceTiles(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
+                 Reduction reduction) {
+  Tile<Accumulator<T>> tile;
+  for (int64_t begin = 0; begin < count; begin += kTile) {
+    const int64_t size = std::min(kTile, count - begin);
+    const T* first = reinterpret_cast<const T*>(sources[0]) + begin;
     for (int64_t i = 0; i < size; ++i) {
       tile[i] = widen(first[i]);
     }
-    for (const std::byte* source : job.sources.subspan(1)) {
-      combine(tile.data(), reinterpret_cast<const T*>(source) + begin, size, op);
+    for (const std::byte* source : sources.subspan(1)) {
+      combine(tile.data(), reinterpret_cast<const T*>(source) + begin, size, reduction.op);
     }
-    for (int64_t i = 0; op == ReduceOp::kAvg && i < size; ++i) {
-      tile[i] = average(tile[i], static_cast<int>(job.sources.size()));
+    for (int64_t i = 0; reduction.op == ReduceOp::kAvg && i < size; ++i) {
+      tile[i] = average(tile[i], static_cast<int>(sources.size()));
     }
-    for (int64_t done = 0; bias.data != nullptr && done < size;) {
-      const int64_t phase = (bias.phase + begin + done) % bias.period;
-      const int64_t run = std::min(size - done, bias.period - phase);
-      combine(&tile[done], reinterpret_cast<const T*>(bias.data) + phase, run, ReduceOp::kSum);
-      done += run;
-    }
-    T* output = reinterpret_cast<T*>(job.output) + begin;
-    for (int64_t i = 0; i < size; ++i) {
-      output[i] = narrow<T>(tile[i]);
-    }
+    finishTile<T>(tile, begin, size, reduction.bias, output);
   }
 }
-
-// The compiler vectorizes the same loops once for each level. None of these may be inlined, or its
-// arithmetic could move out of the StandardArithmetic scope.
-template <class T>
-[[gnu::noinline]] void reduceBaseline(const Job& job) {
-  reduceTiles<T>(job);
-}
-
-#ifdef __x86_64__
-template <class T>
-[[gnu::noinline, gnu::target("avx2")]] void reduceAvx2(const Job& job) {
-  reduceTiles<T>(job);
-}
-
-template <class T>
-[[gnu::noinline, gnu::target("avx512f,avx512bw,avx512vl")]] void reduceAvx512(const Job& job) {
-  reduceTiles<T>(job);
-}
-#endif
 
 // Calls `copy(offset in the tensor, index in the chunk)`, along the innermost dimension.
 template <class Copy>
@@ -156,18 +83,8 @@ void CpuCompute::unpack(const std::byte* from, const Layout& to, int64_t begin, 
 
 void CpuCompute::reduce(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
                         const Reduction& reduction) {
-  const Job job{sources, output, count, reduction};
-  const StandardArithmetic arithmetic;
   visit(reduction.dtype, [&]<class T>(T /*type*/) {
-#ifdef __x86_64__
-    if (level_ == VectorLevel::kAvx512) {
-      return reduceAvx512<T>(job);
-    }
-    if (level_ == VectorLevel::kAvx2) {
-      return reduceAvx2<T>(job);
-    }
-#endif
-    return reduceBaseline<T>(job);
+    vectorized(level_, [&] { reduceTiles<T>(sources, output, count, reduction); });
   });
 }
 

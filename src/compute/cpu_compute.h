@@ -19,6 +19,12 @@ class CpuCompute final : public Compute {
   void unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) override;
   void reduce(std::span<const std::byte* const> sources, std::byte* output, int64_t count,
               const Reduction& reduction) override;
+  void encode(Codec codec, DType dtype, const std::byte* input, std::byte* codes,
+              int64_t count) override;
+  void reduceCodes(Codec codec, std::span<const std::byte* const> sources, std::byte* codes,
+                   int64_t count, const Reduction& reduction) override;
+  void decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output, int64_t count,
+              const Bias& bias) override;
 
  private:
   VectorLevel level_;

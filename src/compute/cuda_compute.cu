@@ -51,12 +51,7 @@ __global__ void reduceKernel(const std::byte* first, ptrdiff_t spacing, int sour
   for (uint32_t i = threadInGrid(); i < output.vectors(); i += threadsInGrid()) {
     Partial<T> partial(LocalSpan(first, bytes).load(i));
     for (int source = 1; source < sources; ++source) {
-      const Vector next = LocalSpan(first + (source * spacing), bytes).load(i);
-      if (isExtremum(reduction.op)) {
-        partial.keepExtreme(next, reduction.op == ReduceOp::kMax);
-      } else {
-        partial.plus(next);
-      }
+      partial.combine(LocalSpan(first + (source * spacing), bytes).load(i), reduction.op);
     }
     output.store(i, partial.finish(reduction, sources, i));
   }
@@ -73,6 +68,7 @@ void CudaCompute::loadKernels() {
       preload(poisonKernel<Bits>);
     });
   }
+  loadCodecKernels();
 }
 
 void CudaCompute::pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) {

@@ -14,10 +14,29 @@ struct alignas(kVectorBytes) Vector {
 /// This rank's own memory: `bytes` bytes, aligned to a vector. The last vector may be cut short.
 class LocalSpan {
  public:
-  __device__ LocalSpan(const std::byte* data, uint32_t bytes)
+  CAR_INLINE LocalSpan(const std::byte* data, uint32_t bytes)
       : data_(reinterpret_cast<Vector*>(const_cast<std::byte*>(data))), bytes_(bytes) {}
 
   __device__ uint32_t vectors() const { return divideUp<uint32_t>(bytes_, kVectorBytes); }
+
+  /// Loads the vectors at `first`, `first + stride` and so on, all at once. Those beyond the end
+  /// are zeros.
+  template <int kCount>
+  __device__ __forceinline__ Run<Vector, kCount> loadRun(uint32_t first, uint32_t stride) const {
+    Run<Vector, kCount> run;
+    if (first + ((kCount - 1) * stride) < bytes_ / kVectorBytes) [[likely]] {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        run[k] = data_[first + (k * stride)];
+      }
+    } else {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        run[k] = first + (k * stride) < vectors() ? load(first + (k * stride)) : Vector{};
+      }
+    }
+    return run;
+  }
 
   /// Pads with zeros.
   __device__ Vector load(uint32_t index) const {
@@ -64,6 +83,14 @@ class LocalSpan {
 template <class T>
 class Partial {
  public:
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
+
+  Partial() = default;
+
+  __device__ explicit Partial(const Run<float, kLanes>& decoded) {
+    forEachLane([&](int lane) { lanes_[lane] = decoded[lane]; });
+  }
+
   __device__ explicit Partial(Vector first) {
     const auto elements = bitCast<Elements>(first);
     forEachLane([&](int lane) { lanes_[lane] = widen(elements.at[lane]); });
@@ -79,6 +106,14 @@ class Partial {
     forEachLane([&](int lane) {
       lanes_[lane] = extremum(lanes_[lane], widen(elements.at[lane]), largest);
     });
+  }
+
+  __device__ void combine(Vector next, ReduceOp op) {
+    if (isExtremum(op)) {
+      keepExtreme(next, op == ReduceOp::kMax);
+    } else {
+      plus(next);
+    }
   }
 
   /// Averages, adds the bias and rounds. `index` is this vector's place in the result.
@@ -98,8 +133,6 @@ class Partial {
   }
 
  private:
-  static constexpr int kLanes = kVectorBytes / sizeof(T);
-
   struct alignas(kVectorBytes) Elements {
     T at[kLanes];
   };
@@ -114,10 +147,6 @@ class Partial {
 
   Accumulator<T> lanes_[kLanes];
 };
-
-__device__ inline bool isExtremum(ReduceOp op) {
-  return op == ReduceOp::kMax || op == ReduceOp::kMin;
-}
 
 /// Adding it changes no bit: -0, or 0 for integers.
 template <class T>

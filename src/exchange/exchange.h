@@ -14,6 +14,11 @@ struct Piece {
   size_t bytes = 0;
 };
 
+/// The size of each rank's place in a buffer that they share evenly.
+inline size_t pieceBytesIn(Piece buffer, int worldSize) {
+  return buffer.bytes / worldSize / kPieceAlignment * kPieceAlignment;
+}
+
 enum class Lend : bool {
   kNo,
   /// The caller leaves the piece for each peer as it is, until the next exchange has heard from

@@ -26,7 +26,7 @@ void NcclExchange::leave() {
 }
 
 size_t NcclExchange::maxPieceBytes() const {
-  return inbox_.bytes / group_.worldSize / kPieceAlignment * kPieceAlignment;
+  return pieceBytesIn(inbox_, group_.worldSize);
 }
 
 void NcclExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,

@@ -47,10 +47,13 @@ class Step {
     return signature;
   }
 
-  /// Not a release: it vouches only for earlier kernels, whose accesses to this GPU's memory are
-  /// complete. `source` is an address of the peer's.
+  /// It vouches only for earlier kernels. Their accesses to this GPU's memory are complete, so only
+  /// a heap on the host needs a release. `source` is an address of the peer's.
   __device__ void sendHeader(int peer, const Signature& ours, uintptr_t source = 0) const {
     if (ok_) {
+      if (group_.heapsOnHost) [[unlikely]] {
+        fenceAcquireRelease();
+      }
       auto* header = headerAt(peer, group_.rank);
       storeRelaxed(header, {tagged(ours.options), tagged(ours.count)});
       storeRelaxed(header + 1, {tagged(ours.refusals), tagged(source / kVectorBytes)});
@@ -58,8 +61,12 @@ class Step {
   }
 
   /// Fails the step unless the peer is making the same call. Returns where its data is.
+  /// Reads of one line of host memory queue up, so there only block 0 reads it, and tells the
+  /// others. They learn no ordering from that, and need none: all that they read there has a flag.
   __device__ const Vector* receiveHeader(int peer, const Signature& ours) {
-    const Vector* header = headerAt(group_.rank, peer);
+    auto* relay = reinterpret_cast<Vector*>(&group_.state->relayed[peer]);
+    const Vector* header =
+        group_.heapsOnHost && blockIdx.x > 0 ? relay : headerAt(group_.rank, peer);
     Vector first{};
     Vector second{};
     const bool arrived = await(
@@ -70,6 +77,8 @@ class Step {
         },
         [&] { return peer; });
     if (arrived) {
+      storeRelaxedIf(group_.heapsOnHost && blockIdx.x == 0, relay, first);
+      storeRelaxedIf(group_.heapsOnHost && blockIdx.x == 0, relay + 1, second);
       expect(peer, ours, {first.low >> kTagBits, first.high >> kTagBits, second.low >> kTagBits});
     }
     return reinterpret_cast<const Vector*>((second.high >> kTagBits) * kVectorBytes);
@@ -95,8 +104,25 @@ class Step {
     await([&] { return loadAcquire(flag) == number_; }, [&] { return peer; });
   }
 
+  /// As `arrive`, for a step with many rounds. The count only rises, so a peer may miss some.
+  __device__ void announceRounds(int peer, uint32_t done) const {
+    if (ok_) {
+      storeRelease(roundsAt(peer, group_.rank), number_ << kRoundBits | done);
+    }
+  }
+
+  __device__ void awaitRounds(int peer, uint32_t done) {
+    const uint64_t* rounds = roundsAt(group_.rank, peer);
+    const uint64_t wanted = number_ << kRoundBits | done;
+    await([&] { return static_cast<int64_t>(loadAcquire(rounds) - wanted) >= 0; },
+          [&] { return peer; });
+  }
+
   /// A peer that has given up no longer guards its input, so what was read from it may be wrong.
-  __device__ void failIfAborted(int peer) { ok_ = ok_ && !followAbort(group_, number_, peer); }
+  /// Heaps on the host hold only copies, which a failed rank never writes again.
+  __device__ void failIfAborted(int peer) {
+    ok_ = ok_ && (group_.heapsOnHost || !followAbort(group_, number_, peer));
+  }
 
   /// A __syncthreads after which all threads of the block agree on `ok()`.
   __device__ bool syncBlock() {
@@ -129,6 +155,10 @@ class Step {
 
   __device__ uint64_t* flagAt(int receiver, int sender, Barrier barrier) const {
     return &controlOf(group_, receiver).flags[static_cast<int>(barrier)][blockIdx.x][sender];
+  }
+
+  __device__ uint64_t* roundsAt(int receiver, int sender) const {
+    return &controlOf(group_, receiver).rounds[blockIdx.x].of[sender];
   }
 
   __device__ uint64_t tagged(uint64_t payload) const {

@@ -12,12 +12,20 @@ inline constexpr int kMaxThreads = 512;
 /// The most that one fused kernel handles.
 inline constexpr size_t kChunkBytes = 16 * kMiB;
 
+inline constexpr int kRoundBits = 14;
+
 /// A call's signature, and the address of its data. Each word carries the step's low 16 bits.
 struct alignas(32) Header {
   uint64_t options;
   uint64_t count;
   uint64_t refusals;
   uint64_t source;
+};
+
+/// For each peer's block of one number: the step, and in the low kRoundBits how many of its rounds
+/// that block has done. A GPU reads a line of host memory once at a time, so each has its own.
+struct alignas(128) Rounds {
+  uint64_t of[kMaxPeers];
 };
 
 /// The start of a rank's heap. Peers write it, each to the elements under its own rank, and only
@@ -27,6 +35,7 @@ struct alignas(4096) Control {
   Header headers[2][kMaxPeers];
   /// By barrier and block: the last step in which the peer's block got there.
   uint64_t flags[2][kMaxBlocks][kMaxPeers];
+  Rounds rounds[kMaxBlocks];
   Failure aborts[kMaxPeers];
   uint64_t probes[kMaxPeers];
 };
@@ -39,6 +48,8 @@ struct alignas(4096) State {
   uint64_t refusals;
   /// The last step in which a block took on filling the output.
   uint64_t poisoned;
+  /// Block 0's copies of the latest headers, if the heaps are on the host.
+  alignas(128) Header relayed[kMaxPeers];
 };
 
 /// Byte offsets in a rank's heap, after its Control.
@@ -61,11 +72,19 @@ struct HeapMap {
   static size_t bytes(int worldSize) { return kSlots + (2 * slotSetBytes(worldSize)); }
 };
 
+/// Where the peers read this rank's input.
+struct Offer {
+  /// Whether the kernel first copies it to the staging area.
+  bool staged;
+  /// In each rank's own addresses.
+  uintptr_t seenAt[kMaxPeers];
+};
+
 /// The first argument of every kernel that takes part in the protocol.
 struct Group {
   int rank;
   int worldSize;
-  /// All null without peer memory.
+  /// All null where NCCL is the only way.
   std::byte* heaps[kMaxPeers];
   State* state;
   Status* status;
@@ -74,6 +93,10 @@ struct Group {
   /// The largest grid. It is the same on all ranks, and all their grids fit on the GPUs at once.
   uint32_t maxBlocks;
   bool dependentLaunch;
+  /// Whether the heaps are in pinned host memory.
+  bool heapsOnHost;
+  /// On this GPU, for what this rank sends to itself. It holds a chunk.
+  std::byte* toSelf;
 };
 
 }  // namespace car

@@ -58,6 +58,24 @@ void visitBits(DType dtype, const Visitor& visitor) {
   }
 }
 
+/// As `visit`, for a floating dtype. A kernel may call it too.
+template <class Visitor>
+CAR_INLINE void visitFloating(DType dtype, const Visitor& visitor) {
+  if (dtype == DType::kBFloat16) {
+    visitor(BFloat16{});
+  } else if (dtype == DType::kFloat16) {
+    visitor(Float16{});
+  } else if (dtype == DType::kFloat32) {
+    visitor(float{});
+  } else {
+    visitor(double{});
+  }
+}
+
+CAR_INLINE constexpr bool isExtremum(ReduceOp op) {
+  return op == ReduceOp::kMax || op == ReduceOp::kMin;
+}
+
 constexpr bool isFloating(DType dtype) {
   return dtype != DType::kInt32 && dtype != DType::kInt64;
 }

@@ -8,6 +8,7 @@
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #endif
 
 #include "format/dtype.h"
@@ -78,6 +79,35 @@ CAR_INLINE Float16 narrow<Float16>(float value) {
     result = bitCast<uint32_t>(bitCast<float>(magnitude) + 0.5F) - bitCast<uint32_t>(0.5F);
   }
   return {static_cast<uint16_t>(((bits >> 16) & 0x8000U) | result)};
+#endif
+}
+
+inline constexpr float kLargestFloat8 = 448;
+
+/// To e4m3fn, to the nearest and ties to even, and saturating. Not for NaN.
+CAR_INLINE uint8_t toFloat8(float value) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+#else
+  const auto bits = bitCast<uint32_t>(value);
+  const uint32_t magnitude = smaller(bits & 0x7fffffffU, bitCast<uint32_t>(float{kLargestFloat8}));
+  // Floats from 2^14 on are 2^-9 apart, as the subnormals are.
+  const uint32_t subnormal =
+      bitCast<uint32_t>(bitCast<float>(magnitude) + 0x1p14F) - bitCast<uint32_t>(0x1p14F);
+  const uint32_t normal = roundOff<20>(magnitude - (120U << 23));
+  return static_cast<uint8_t>(((bits >> 24) & 0x80U) |
+                              (magnitude < bitCast<uint32_t>(0x1p-6F) ? subnormal : normal));
+#endif
+}
+
+CAR_INLINE float fromFloat8(uint8_t code) {
+#if __CUDA_ARCH__ >= 890
+  return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
+#else
+  const uint32_t magnitude = code & 0x7fU;
+  const auto subnormal = bitCast<uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+  const uint32_t normal = magnitude == 0x7fU ? 0x7fffffffU : (magnitude << 20) + (120U << 23);
+  return bitCast<float>(((code & 0x80U) << 24) | (magnitude < 8 ? subnormal : normal));
 #endif
 }
 

@@ -21,6 +21,10 @@ std::string_view name(ReduceOp op) {
   return pick(op, std::array{"sum", "avg", "max", "min"});
 }
 
+std::string_view name(Codec codec) {
+  return pick(codec, std::array{"none", "bf16", "fp8", "int8", "int6", "int4"});
+}
+
 std::string_view name(Algorithm algorithm) {
   return pick(algorithm, std::array{"auto", "one_shot", "two_shot", "nccl"});
 }
@@ -30,7 +34,7 @@ std::string_view name(Route route) {
 }
 
 std::string_view name(Transport transport) {
-  return pick(transport, std::array{"auto", "p2p", "nccl"});
+  return pick(transport, std::array{"auto", "p2p", "nccl", "host"});
 }
 
 std::string_view name(DeviceType type) {

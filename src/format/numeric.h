@@ -10,6 +10,13 @@
 #define CAR_INLINE inline __attribute__((always_inline))
 #endif
 
+/// Keeps a loop's arrays in a GPU's registers. On the host, the loop is left to the vectorizer.
+#ifdef __CUDA_ARCH__
+#define CAR_UNROLL _Pragma("unroll")
+#else
+#define CAR_UNROLL
+#endif
+
 namespace car {
 
 inline constexpr size_t kKiB = 1024;
@@ -17,6 +24,15 @@ inline constexpr size_t kMiB = 1024 * kKiB;
 
 /// The width of a kernel's accesses, and so the alignment that its buffers have.
 inline constexpr size_t kVectorBytes = 16;
+
+/// Unlike std::array, a kernel can index it.
+template <class T, int kCount>
+struct Run {
+  CAR_INLINE T& operator[](int index) { return at[index]; }
+  CAR_INLINE const T& operator[](int index) const { return at[index]; }
+
+  T at[kCount];
+};
 
 template <class T>
 CAR_INLINE constexpr T divideUp(T value, T divisor) {
@@ -26,6 +42,16 @@ CAR_INLINE constexpr T divideUp(T value, T divisor) {
 template <class T>
 CAR_INLINE constexpr T roundUp(T value, T multiple) {
   return divideUp(value, multiple) * multiple;
+}
+
+template <class T>
+CAR_INLINE constexpr T larger(T left, T right) {
+  return left < right ? right : left;
+}
+
+template <class T>
+CAR_INLINE constexpr T smaller(T left, T right) {
+  return right < left ? right : left;
 }
 
 template <class To, class From>

@@ -15,14 +15,6 @@ struct FusedTask {
   Reduction reduction;
 };
 
-/// Where the peers read this rank's input.
-struct Offer {
-  /// Whether the kernel first copies it to the staging area.
-  bool staged;
-  /// In each rank's own addresses.
-  uintptr_t seenAt[kMaxPeers];
-};
-
 /// For floating types, up to `pushLimit`.
 void pushOneShot(const Group& group, const FusedTask& task, Stream stream);
 
@@ -30,6 +22,10 @@ void pushOneShot(const Group& group, const FusedTask& task, Stream stream);
 void pullOneShot(const Group& group, const FusedTask& task, const Offer& offer, Stream stream);
 void pullTwoShot(const Group& group, const FusedTask& task, const Offer& offer, Stream stream);
 
+/// With a codec, not for float64, whose sums would not fit in the registers.
+void streamedTwoShot(const Group& group, const FusedTask& task, Codec codec, Stream stream);
+
+void loadStreamedTwoShot();
 void loadPushOneShot(int worldSize);
 void loadPullOneShot(int worldSize);
 void loadPullTwoShot(int worldSize);

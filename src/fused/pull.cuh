@@ -1,10 +1,9 @@
-// What the pulling kernels share. Blocks of one number work on the same vectors on every rank, so a
-// barrier joins only those.
+// What the pulling kernels share.
 #pragma once
 
 #include <algorithm>
 
-#include "exchange/step.cuh"
+#include "exchange/sources.cuh"
 #include "fused/instances.cuh"
 
 namespace car {
@@ -17,77 +16,6 @@ inline constexpr int kLoadsInFlight = 8;
 inline Launch pullLaunch(const Group& group, uint32_t vectors, Stream stream) {
   return {std::clamp<uint32_t>(divideUp<uint32_t>(vectors, kMaxThreads), 1, group.maxBlocks),
           kMaxThreads, stream, group.dependentLaunch};
-}
-
-__device__ inline Vector* areaOf(const Group& group, int rank, size_t offset) {
-  return reinterpret_cast<Vector*>(group.heaps[rank] + offset);
-}
-
-/// Copies this thread's share of the input's vectors in [begin, end) to the staging area.
-__device__ inline void stage(const Group& group, const FusedTask& task, uint32_t begin,
-                             uint32_t end) {
-  constexpr int kBatch = 4;
-  const LocalSpan input(task.input, task.bytes);
-  Vector* staging = areaOf(group, group.rank, HeapMap::kStaging);
-  const uint32_t stride = threadsInGrid();
-  for (uint32_t i = begin + threadInGrid(); i < end; i += kBatch * stride) {
-    Vector values[kBatch];
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      values[k] = i + (k * stride) < end ? input.load(i + (k * stride)) : Vector{};
-    }
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      if (i + (k * stride) < end) {
-        staging[i + (k * stride)] = values[k];
-      }
-    }
-  }
-}
-
-/// Each rank's input, in shared memory.
-using Sources = const Vector* [kMaxPeers];
-
-/// The opening barrier: no rank reads an input before it is complete, or from a peer that is making
-/// another call. For an input that is read in place, the header says both. A staged one is complete
-/// block by block, which takes the flags too.
-__device__ __forceinline__ bool openSources(Step& step, const Group& group, const FusedTask& task,
-                                            const Offer& offer, Sources& sources) {
-  const int rank = static_cast<int>(threadIdx.x);
-  const Signature ours = step.signedWithRefusals(task.signature);
-  if (blockIdx.x == 0 && step.isPeer(rank)) {
-    step.sendHeader(rank, ours, offer.seenAt[rank]);
-  }
-  if (offer.staged) {
-    __syncthreads();
-  }
-  if (step.isPeer(rank)) {
-    if (offer.staged) {
-      step.arrive(rank, Barrier::kOpening);
-    }
-    sources[rank] = step.receiveHeader(rank, ours);
-    if (sources[rank] == areaOf(group, rank, HeapMap::kStaging)) {
-      step.awaitArrival(rank, Barrier::kOpening);
-    }
-  } else if (rank == group.rank) {
-    sources[rank] = reinterpret_cast<const Vector*>(offer.seenAt[rank]);
-  }
-  return step.syncBlock();
-}
-
-/// The closing barrier: no rank overwrites an input that a peer is still reading.
-__device__ __forceinline__ bool closeSources(Step& step) {
-  const int rank = static_cast<int>(threadIdx.x);
-  __syncthreads();
-  if (step.isPeer(rank)) {
-    step.arrive(rank, Barrier::kClosing);
-    step.awaitArrival(rank, Barrier::kClosing);
-  }
-  const bool ok = step.syncBlock();
-  if (step.isPeer(rank)) {
-    step.failIfAborted(rank);
-  }
-  return ok;
 }
 
 /// Calls `emit(index, result)` for this thread's share of the vectors in [begin, end).

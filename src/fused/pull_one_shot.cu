@@ -20,9 +20,10 @@ __global__ __launch_bounds__(kMaxThreads,
   awaitEarlierKernels();
   Step step(group);
   if (offer.staged && step.ok()) {
-    stage(group, task, 0, output.vectors());
+    stage({task.input, task.bytes}, areaOf(group, group.rank, HeapMap::kStaging), 0,
+          output.vectors());
   }
-  if (openSources(step, group, task, offer, sources)) {
+  if (openSources(step, group, task.signature, offer, sources)) {
     reduceSources<T, kCapacity>(sources, group.worldSize, task.reduction, 0, output.vectors(),
                                 [&](uint32_t i, Vector result) { output.store(i, result); });
     closeSources(step);

@@ -68,9 +68,10 @@ __global__ __launch_bounds__(kMaxThreads,
   awaitEarlierKernels();
   Step step(group);
   for (int owner = 0; offer.staged && step.ok() && owner < group.worldSize; ++owner) {
-    stage(group, task, owner * slice, endOf(owner));
+    stage({task.input, task.bytes}, areaOf(group, group.rank, HeapMap::kStaging), owner * slice,
+          endOf(owner));
   }
-  if (openSources(step, group, task, offer, sources)) {
+  if (openSources(step, group, task.signature, offer, sources)) {
     const uint32_t begin = group.rank * slice;
     Vector* results = areaOf(group, group.rank, HeapMap::kResult);
     reduceSources<T, kCapacity>(sources, group.worldSize, task.reduction, begin, endOf(group.rank),

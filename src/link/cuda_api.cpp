@@ -52,8 +52,8 @@ Driver loadDriver() {
 
 }  // namespace
 
-const Driver& driver() {
-  static const Driver api = loadDriver();
+Driver& driver() {
+  static Driver api = loadDriver();
   return api;
 }
 
@@ -74,6 +74,10 @@ void checkCuda(CUresult result, const char* what) {
 }
 
 Gpu Gpu::open(int index) {
+  thread_local Gpu latest;
+  if (latest.context != nullptr && latest.index == index) {
+    return latest;
+  }
   const Driver& api = driver();
   int count = 0;
   checkCuda(cudaGetDeviceCount(&count), "counting GPUs");
@@ -84,7 +88,7 @@ Gpu Gpu::open(int index) {
   Gpu gpu{index, nullptr};
   checkCuda(api.deviceGet(&device, index), "finding the GPU");
   checkCuda(api.primaryCtxRetain(&gpu.context, device), "opening the GPU");
-  return gpu;
+  return latest = gpu;
 }
 
 GpuScope::GpuScope(const Gpu& gpu) {

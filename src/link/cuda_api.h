@@ -25,8 +25,9 @@ struct Driver {
   decltype(&cuMemSetAccess) memSetAccess;
 };
 
-/// Throws Error, with the remedy, if there is no driver or it is too old.
-const Driver& driver();
+/// Throws Error, with the remedy, if there is no driver or it is too old. Tests may replace its
+/// functions.
+Driver& driver();
 
 [[noreturn]] void throwCuda(cudaError_t result, const char* what);
 

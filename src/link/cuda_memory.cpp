@@ -90,6 +90,16 @@ Mapping PeerMemory::mapHandle(CUmemGenericAllocationHandle handle, size_t bytes)
   return mapping;
 }
 
+ShareableMemory::Allocation PinnedMemory::allocate(size_t bytes) {
+  Allocation allocation = host_.allocate(bytes);
+  allocation.mapping = pinForGpu(gpu_, allocation.mapping, allocation.bytes);
+  return allocation;
+}
+
+Mapping PinnedMemory::map(const Descriptor& descriptor, size_t bytes) {
+  return pinForGpu(gpu_, host_.map(descriptor, bytes), bytes);
+}
+
 Mapping allocateOnGpu(const Gpu& gpu, size_t bytes) {
   void* data = nullptr;
   checkCuda(cudaMalloc(&data, std::max<size_t>(bytes, 1)), "allocating GPU memory");

@@ -22,6 +22,19 @@ class PeerMemory final : public ShareableMemory {
   Gpu gpu_;
 };
 
+/// Host memory that this GPU and its peers reach over their links to the host. It is zeroed.
+class PinnedMemory final : public ShareableMemory {
+ public:
+  explicit PinnedMemory(const Gpu& gpu) : gpu_(gpu) {}
+
+  Allocation allocate(size_t bytes) override;
+  Mapping map(const Descriptor& descriptor, size_t bytes) override;
+
+ private:
+  Gpu gpu_;
+  HostMemory host_;
+};
+
 /// Memory for this rank alone.
 Mapping allocateOnGpu(const Gpu& gpu, size_t bytes);
 

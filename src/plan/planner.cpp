@@ -3,19 +3,41 @@
 #include <limits>
 #include <stdexcept>
 
-#include "format/dtype.h"
+#include "format/codec.h"
 #include "format/text.h"
 
 namespace car {
 namespace {
 
+constexpr size_t kNever = std::numeric_limits<size_t>::max();
+
 size_t bytesOf(const AllreduceSpec& spec) {
   return spec.count * elementBytes(spec.dtype);
 }
 
+bool isCoded(const AllreduceSpec& spec) {
+  return spec.codec != Codec::kNone;
+}
+
+size_t payloadOf(const AllreduceSpec& spec) {
+  return isCoded(spec) ? codeBytes(spec.codec, spec.count) : bytesOf(spec);
+}
+
+// Without peer memory, NCCL too goes through the host's, and its ring sends more bytes over the
+// link.
+size_t maxBytesOf(const Topology& topology) {
+  return topology.maxBytes.value_or(topology.heapsOnHost ? kNever : kDefaultMaxBytes);
+}
+
+// On the host, polling and emptying the slots cross the link too.
+size_t pushedUpTo(const Topology& topology) {
+  constexpr size_t kToAllOverHost = 64 * kKiB;
+  const size_t limit = pushLimit(topology.worldSize);
+  return topology.heapsOnHost ? std::min(limit, kToAllOverHost / (topology.worldSize - 1)) : limit;
+}
+
 // The GPU's figures are vLLM's crossovers on NVLink.
 size_t twoShotFrom(const Topology& topology) {
-  constexpr size_t kNever = std::numeric_limits<size_t>::max();
   if (topology.worldSize == 1) {
     return kNever;
   }
@@ -53,8 +75,8 @@ Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
   if (isLocal(topology) || !hasNccl(topology)) {
     return Route::kCustom;
   }
-  const bool large = spec.algorithm == Algorithm::kAuto && bytesOf(spec) > topology.maxBytes;
-  return large || !topology.whyNoPeerMemory.empty() ? Route::kNccl : Route::kCustom;
+  const bool large = spec.algorithm == Algorithm::kAuto && bytesOf(spec) > maxBytesOf(topology);
+  return large || !topology.hasHeaps() ? Route::kNccl : Route::kCustom;
 }
 
 bool namesShots(const AllreduceSpec& spec) {
@@ -70,8 +92,26 @@ Algorithm algorithmOf(Method method) {
   if (method == Method::kNcclAllreduce) {
     return Algorithm::kNccl;
   }
-  const bool twoShot = method == Method::kPullTwoShot || method == Method::kStagedTwoShot;
+  const bool twoShot = method == Method::kPullTwoShot || method == Method::kStreamedTwoShot ||
+                       method == Method::kStagedTwoShot;
   return twoShot ? Algorithm::kTwoShot : Algorithm::kOneShot;
+}
+
+Method overHeaps(const Topology& topology, const AllreduceSpec& spec) {
+  const bool oneShotAsked = spec.algorithm == Algorithm::kOneShot;
+  if (isCoded(spec)) {
+    if (oneShotAsked) {
+      return Method::kStagedOneShot;
+    }
+    return spec.dtype == DType::kFloat64 ? Method::kStagedTwoShot : Method::kStreamedTwoShot;
+  }
+  // Pushing needs a bit pattern for "not yet", and integers have none to spare.
+  const bool push = isFloating(spec.dtype) && bytesOf(spec) <= pushedUpTo(topology);
+  const bool large = topology.heapsOnHost ? !push : bytesOf(spec) >= twoShotFrom(topology);
+  if (spec.algorithm == Algorithm::kTwoShot || (large && !oneShotAsked)) {
+    return topology.heapsOnHost ? Method::kStreamedTwoShot : Method::kPullTwoShot;
+  }
+  return push ? Method::kPushOneShot : Method::kPullOneShot;
 }
 
 std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route route) {
@@ -81,21 +121,30 @@ std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route 
   if (topology.device == DeviceType::kCpu) {
     return "CPU ranks exchange through shared memory";
   }
-  if (!topology.whyNoPeerMemory.empty()) {
+  if (topology.heapsOnHost && route == Route::kCustom) {
+    return "the GPUs exchange through host memory: " + topology.whyNoPeerMemory;
+  }
+  if (!topology.hasHeaps()) {
     return "there is no peer memory: " + topology.whyNoPeerMemory;
   }
   if (spec.algorithm != Algorithm::kAuto) {
     return concat("algorithm '", name(spec.algorithm), "' was asked for");
   }
-  const bool large = bytesOf(spec) > topology.maxBytes;
+  const bool large = bytesOf(spec) > maxBytesOf(topology);
   return concat(
-      bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (", topology.maxBytes,
+      bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (", maxBytesOf(topology),
       ")", large && route == Route::kCustom ? ", but there is no NCCL: " + topology.whyNoNccl : "");
 }
 
 std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Schedule chosen) {
   if (chosen.method == Method::kNcclAllreduce) {
     return "NCCL reduces, in an order of its own";
+  }
+  if (isCoded(spec)) {
+    const bool fused = chosen.method == Method::kStreamedTwoShot;
+    return concat(name(spec.codec), " codes are ",
+                  chosen.route == Route::kNccl ? "carried by NCCL, and " : "",
+                  "made and reduced in ", fused ? "one fused kernel" : "separate steps");
   }
   if (chosen.route == Route::kNccl) {
     if (ncclLosesNaN(spec)) {
@@ -105,7 +154,7 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
                   topology.deterministic ? " (deterministic)" : "");
   }
   if (chosen.method == Method::kPushOneShot) {
-    return concat("floating data is pushed up to ", pushLimit(topology.worldSize), " bytes");
+    return concat("floating data is pushed up to ", pushedUpTo(topology), " bytes");
   }
   return algorithmOf(chosen.method) == Algorithm::kTwoShot ? "each rank reduces one slice"
                                                            : "each rank reduces the whole message";
@@ -115,28 +164,22 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
 
 Schedule schedule(const Topology& topology, const AllreduceSpec& spec) {
   const Route route = routeOf(topology, spec);
-  const size_t bytes = bytesOf(spec);
-  if (route == Route::kNccl && !topology.deterministic && !namesShots(spec) &&
+  if (route == Route::kCustom && !isLocal(topology)) {
+    return {route, overHeaps(topology, spec)};
+  }
+  if (route == Route::kNccl && !topology.deterministic && !namesShots(spec) && !isCoded(spec) &&
       !ncclLosesNaN(spec)) {
     return {route, Method::kNcclAllreduce};
   }
-  const bool twoShot =
-      namesShots(spec) ? spec.algorithm == Algorithm::kTwoShot : bytes >= twoShotFrom(topology);
-  if (route == Route::kNccl || isLocal(topology)) {
-    return {route, twoShot ? Method::kStagedTwoShot : Method::kStagedOneShot};
-  }
-  if (twoShot) {
-    return {route, Method::kPullTwoShot};
-  }
-  // Pushing needs a bit pattern for "not yet", and integers have none to spare.
-  const bool push = isFloating(spec.dtype) && bytes <= pushLimit(topology.worldSize);
-  return {route, push ? Method::kPushOneShot : Method::kPullOneShot};
+  const bool twoShot = namesShots(spec) ? spec.algorithm == Algorithm::kTwoShot
+                                        : payloadOf(spec) >= twoShotFrom(topology);
+  return {route, twoShot ? Method::kStagedTwoShot : Method::kStagedOneShot};
 }
 
 Plan explain(const Topology& topology, const AllreduceSpec& spec) {
   const Schedule chosen = schedule(topology, spec);
   const Algorithm algorithm = algorithmOf(chosen.method);
-  const uint64_t toAllPeers = bytesOf(spec) * (topology.worldSize - 1);
+  const uint64_t toAllPeers = payloadOf(spec) * (topology.worldSize - 1);
   return {
       .route = chosen.route,
       .algorithm = algorithm,

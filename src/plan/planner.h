@@ -19,18 +19,23 @@ struct Topology {
   int worldSize = 1;
   DeviceType device = DeviceType::kCpu;
   bool deterministic = false;
-  size_t maxBytes = kDefaultMaxBytes;
+  std::optional<size_t> maxBytes{};
+  /// Whether a GPU group's heaps are in pinned host memory, for want of peer memory.
+  bool heapsOnHost = false;
   /// Why a GPU group lacks each. Empty if it has it.
   std::string whyNoPeerMemory{};
   std::string whyNoNccl{};
+
+  bool hasHeaps() const { return whyNoPeerMemory.empty() || heapsOnHost; }
 };
 
 enum class Method : uint8_t {
-  /// Fused kernels over peer memory.
+  /// Fused kernels over the heaps.
   kPushOneShot,
   kPullOneShot,
   kPullTwoShot,
-  /// Local steps around exchanges, over shared memory or NCCL.
+  kStreamedTwoShot,
+  /// Local steps around exchanges, over shared memory, the heaps or NCCL.
   kStagedOneShot,
   kStagedTwoShot,
   /// NCCL's own reduction.

@@ -27,6 +27,7 @@ constexpr Field kDType{6, 4};
 constexpr Field kOp{10, 2};
 constexpr Field kAlgorithm{12, 2};
 constexpr Field kHasBias{14, 1};
+constexpr Field kCodec{15, 3};
 constexpr Field kBiasCount{20, 28};
 
 constexpr int kAllreduce = 1;
@@ -36,7 +37,7 @@ constexpr int kAllreduce = 1;
 Signature signatureOf(const AllreduceSpec& spec) {
   return {.options = kOperator.put(kAllreduce) | kDType.put(spec.dtype) | kOp.put(spec.op) |
                      kAlgorithm.put(spec.algorithm) | kHasBias.put(spec.biasCount > 0) |
-                     kBiasCount.put(spec.biasCount),
+                     kCodec.put(spec.codec) | kBiasCount.put(spec.biasCount),
           .count = static_cast<uint64_t>(spec.count),
           .refusals = 0};
 }
@@ -46,11 +47,11 @@ std::string describe(const Signature& signature) {
   if (kOperator.get<int>(word) != kAllreduce) {
     return "a communicator that had failed or was closed";
   }
-  return concat(
-      "allreduce(size=", signature.count, ", dtype=", name(kDType.get<DType>(word)),
-      ", op=", name(kOp.get<ReduceOp>(word)), ", algorithm=", name(kAlgorithm.get<Algorithm>(word)),
-      ", bias=", kHasBias.get<bool>(word) ? concat(kBiasCount.get<int>(word), " elements") : "none",
-      ")");
+  return concat("allreduce(size=", signature.count, ", dtype=", name(kDType.get<DType>(word)),
+                ", op=", name(kOp.get<ReduceOp>(word)), ", codec=", name(kCodec.get<Codec>(word)),
+                ", algorithm=", name(kAlgorithm.get<Algorithm>(word)), ", bias=",
+                kHasBias.get<bool>(word) ? concat(kBiasCount.get<int>(word), " elements") : "none",
+                ")");
 }
 
 }  // namespace car

@@ -17,6 +17,7 @@ struct AllreduceSpec {
   Algorithm algorithm = Algorithm::kAuto;
   /// 0 without a bias.
   int64_t biasCount = 0;
+  Codec codec = Codec::kNone;
 };
 
 /// Each word fits in 48 bits, which leaves room for a tag beside it.

@@ -64,6 +64,31 @@ TEST(Planner, CountsTheBytesThatOneRankSends) {
   EXPECT_EQ(explain(gpus(4), floats(4 * kMiB)).wireBytes, 6 * kMiB);
 }
 
+TEST(Planner, ACodecIsFusedWhereItCanBeAndIsNeverLeftToNccl) {
+  AllreduceSpec spec = floats(kMiB);
+  spec.codec = Codec::kInt4;
+  EXPECT_EQ(methodOf(gpus(4), spec), Method::kStreamedTwoShot);
+  EXPECT_EQ(explain(gpus(4), spec).wireBytes, 6 * kMiB / 4 * 9 / 64);
+  spec.dtype = DType::kFloat64;
+  EXPECT_EQ(methodOf(gpus(4), spec), Method::kStagedTwoShot);
+  spec.algorithm = Algorithm::kOneShot;
+  EXPECT_EQ(methodOf(gpus(4), spec), Method::kStagedOneShot);
+  spec.algorithm = Algorithm::kNccl;
+  spec.count = kMiB;
+  EXPECT_EQ(methodOf(gpus(4), spec), Method::kStagedTwoShot);
+  EXPECT_EQ(schedule(gpus(4), spec).route, Route::kNccl);
+}
+
+TEST(Planner, StreamsAllButSmallMessagesOverHostMemory) {
+  Topology topology = gpus(4);
+  topology.whyNoPeerMemory = "a write was lost";
+  topology.heapsOnHost = true;
+  EXPECT_EQ(methodOf(topology, floats(kKiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(topology, floats(64 * kMiB)), Method::kStreamedTwoShot);
+  topology.maxBytes = kMiB;
+  EXPECT_EQ(methodOf(topology, floats(64 * kMiB)), Method::kNcclAllreduce);
+}
+
 TEST(Workspace, EachPushFitsItsSlotAndOneChunk) {
   for (int worldSize = 2; worldSize <= kMaxPeers; ++worldSize) {
     const int capacity = static_cast<int>(std::bit_ceil<unsigned>(worldSize));

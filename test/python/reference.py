@@ -61,7 +61,7 @@ def reduce(xs, op="sum", bias=None):
 
 def assert_same_bits(actual, expected, label=""):
     """Any NaN equals any other."""
-    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    actual, expected = actual.detach().to(expected.device), expected.detach()
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), label
     bits = _BITS[actual.dtype.itemsize]
     wrong = (actual.view(bits) != expected.view(bits)) & ~(actual.isnan() & expected.isnan())

@@ -40,7 +40,10 @@ def test_refusals_on_all_ranks_leave_it_usable(ctx):
         ({"bias": x.to("meta")}, "bias is on an unsupported device"),
         ({"op": "product"}, "op 'product'.*'sum', 'avg', 'max', 'min'"),
         ({"algorithm": "ring"}, "algorithm 'ring'.*'two_shot'"),
-        ({"codec": "int8"}, "codec 'int8'.*'none'"),
+        ({"codec": "int3"}, "codec 'int3'.*'none', 'bf16', 'fp8', 'int8', 'int6', 'int4'"),
+        ({"codec": "int8", "input": x.int()}, "codec 'int8' needs a floating dtype"),
+        ({"codec": "fp8", "op": "max"}, "codec 'fp8' is for op 'sum' and 'avg'"),
+        ({"codec": "bf16", "op": "min"}, "codec 'bf16' is for op 'sum' and 'avg'"),
         ({"group_name": "nobody"}, "group_name 'nobody' is unknown.*mylib.init"),
     ]
     if x.is_cuda:
@@ -82,7 +85,7 @@ def test_a_bad_argument_of_init_on_one_rank_fails_all(ctx):
         ("timeout", "long"),
         ("max_bytes", -1),
         ("deterministic", "yes"),
-        ("transport", "host"),
+        ("transport", "pigeon"),
         ("device", "meta"),
         ("device", "cuda:99"),
         ("name", ctx.comm.name),

@@ -40,6 +40,8 @@ DISAGREEMENTS = {
     "dtype": ({"dtype": torch.bfloat16}, {"dtype": torch.float16}, "dtype=bfloat16"),
     "integers": ({"dtype": torch.int32}, {}, "dtype=int32"),
     "op": ({"op": "max", "count": 150_000}, {"count": 150_000}, "op=max"),
+    "codec": ({"codec": "int8"}, {"codec": "fp8"}, "codec=int8"),
+    "staged": ({"codec": "int4", "algorithm": "one_shot"}, {}, "codec=int4"),
     "chunks": ({"count": 9_000_000, "algorithm": "two_shot"}, {}, "algorithm=two_shot"),
     "route": ({"count": 256 * KIB + 1}, {"count": 256 * KIB}, "size=262145"),
     "both_large": ({"count": 300_002}, {"count": 300_000}, "size=300002"),
@@ -66,17 +68,18 @@ def test_a_refused_rank_never_pairs_up_with_the_earlier_call(ctx):
         expect_failure(comm, x, "refused for bad arguments")
 
 
-@pytest.mark.parametrize("algorithm", ["auto", "two_shot", pytest.param("nccl", marks=needs_gpu)])
+@pytest.mark.parametrize("way", ["auto", "two_shot", "bf16", pytest.param("nccl", marks=needs_gpu)])
 @on_ranks(2)
-def test_a_late_rank_is_named_at_the_timeout(ctx, algorithm):
+def test_a_late_rank_is_named_at_the_timeout(ctx, way):
+    options = {"codec" if way == "bf16" else "algorithm": way}
     x = torch.ones(1000, device=ctx.device)
     dist.barrier()
     with connect(ctx, timeout=4 if x.is_cuda else 1) as comm:
         if ctx.rank == 1:
             time.sleep(0.3)
-        assert (allreduce(x, algorithm=algorithm, group_name="doomed") == 2).all()
+        assert (allreduce(x, group_name="doomed", **options) == 2).all()
         if ctx.rank == 0:
-            expect_failure(comm, x, "timed out after .* rank 1", algorithm=algorithm)
+            expect_failure(comm, x, "timed out after .* rank 1", **options)
         dist.barrier()
 
 

@@ -127,8 +127,10 @@ def test_calls_on_two_streams_keep_their_order(ctx, captured):
 def test_a_replay_after_close_is_a_failed_call(ctx):
     comm = mylib.init(name="stale")
     xs = [comm.empty(count, dtype).fill_(1) for count, dtype, _ in CALLS]
+    calls = [(x, options) for x, (_, _, options) in zip(xs, CALLS, strict=True)]
+    calls += [(xs[0], {"codec": "int8", "algorithm": shots}) for shots in ("one_shot", "two_shot")]
     graph, results = capture(
-        lambda: [allreduce(x, group_name="stale", **c[2]) for x, c in zip(xs, CALLS, strict=True)]
+        lambda: [allreduce(x, group_name="stale", **options) for x, options in calls]
     )
     graph.replay()
     assert (results[0] == ctx.world_size).all()

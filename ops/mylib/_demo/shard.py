@@ -21,16 +21,17 @@ class _Columns(nn.Module):
 class _Rows(nn.Module):
     """A projection of some of the inputs, summed over the ranks."""
 
-    def __init__(self, whole: Any, kept: Tensor) -> None:
+    def __init__(self, whole: Any, kept: Tensor, codec: str) -> None:
         super().__init__()
+        self.codec = codec
         self.weight = nn.Parameter(whole.weight[kept])
         self.bias = whole.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mylib.car_allreduce(x @ self.weight, self.bias)
+        return torch.ops.mylib.car_allreduce(x @ self.weight, self.bias, codec=self.codec)
 
 
-def shard(model: Any, rank: int, world_size: int) -> None:
+def shard(model: Any, rank: int, world_size: int, codec: str = "none") -> None:
     """Leaves this rank its share of each layer's heads and hidden units. Shares may be uneven."""
 
     def share(count: int, width: int = 1) -> Tensor:
@@ -43,10 +44,10 @@ def shard(model: Any, rank: int, world_size: int) -> None:
         channels = share(attention.num_heads, attention.head_dim)
         queries_keys_values = torch.cat([channels + part * embedding for part in range(3)])
         attention.c_attn = _Columns(attention.c_attn, queries_keys_values)
-        attention.c_proj = _Rows(attention.c_proj, channels)
+        attention.c_proj = _Rows(attention.c_proj, channels, codec)
         attention.split_size = len(channels)
         attention.num_heads = len(channels) // attention.head_dim
 
         units = share(mlp.c_fc.weight.shape[1])
         mlp.c_fc = _Columns(mlp.c_fc, units)
-        mlp.c_proj = _Rows(mlp.c_proj, units)
+        mlp.c_proj = _Rows(mlp.c_proj, units, codec)

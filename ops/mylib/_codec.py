@@ -1,0 +1,26 @@
+"""Shapes of the local codec operators, for tracing."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mylib import _native  # noqa: F401
+
+_BLOCK_ELEMENTS = 32
+_BLOCK_BYTES = {"bf16": 64, "fp8": 34, "int8": 34, "int6": 26, "int4": 18}
+
+
+@torch.library.register_fake("mylib::car_encode")
+def _fake_encode(input: Tensor, codec: str) -> Tensor:
+    if codec not in _BLOCK_BYTES:
+        raise ValueError(f"codec {codec!r} is not supported; use one of {list(_BLOCK_BYTES)}")
+    blocks = (input.numel() + _BLOCK_ELEMENTS - 1) // _BLOCK_ELEMENTS
+    return input.new_empty(blocks * _BLOCK_BYTES[codec], dtype=torch.uint8)
+
+
+@torch.library.register_fake("mylib::car_decode")
+def _fake_decode(
+    codes: Tensor, codec: str, shape: Sequence[int], *, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    return codes.new_empty(shape, dtype=out_dtype or torch.float32)

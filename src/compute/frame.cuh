@@ -1,0 +1,144 @@
+// A codec's arithmetic on the 32 blocks that one warp handles at a time: a frame.
+//
+// A thread encodes or sums one block, but memory is fastest when neighbouring threads move
+// neighbouring vectors. So codes change hands through shared memory, and whole warps must call.
+#pragma once
+
+#include "compute/vector.cuh"
+#include "format/codec.h"
+
+namespace car {
+
+inline constexpr int kWarp = 32;
+inline constexpr int kFrameElements = kWarp * kBlockElements;
+
+__device__ inline uint32_t laneInWarp() {
+  return threadIdx.x % kWarp;
+}
+
+/// Calls `body(k, index, whether it is below kVectors)` for this thread's share of a frame's
+/// vectors.
+template <int kVectors, class Body>
+__device__ __forceinline__ void forEachVector(const Body& body) {
+#pragma unroll
+  for (int k = 0; k < divideUp(kVectors, kWarp); ++k) {
+    const uint32_t index = (k * kWarp) + laneInWarp();
+    body(k, index, (k + 1) * kWarp <= kVectors || index < kVectors);
+  }
+}
+
+/// For kernels whose blocks have up to `kWarps` warps.
+template <class Block, int kWarps>
+class CodedFrames {
+ public:
+  static constexpr int kVectors = kWarp * sizeof(Block) / kVectorBytes;
+
+  /// A thread's share of a frame's codes: vector `lane + 32 * k` is at k.
+  using Parcel = Run<Vector, divideUp(kVectors, kWarp)>;
+
+  __device__ static Parcel encode(const LocalSpan& input, DType dtype, uint32_t frame) {
+    Floats<> values;
+    visitFloating(dtype, [&]<class T>(T /*type*/) {
+      constexpr int kLanes = Partial<T>::kLanes;
+      constexpr int kInBlock = kBlockElements / kLanes;
+      constexpr int kAtOnce = std::is_same_v<T, double> ? 4 : kInBlock;
+#pragma unroll
+      for (int done = 0; done < kInBlock; done += kAtOnce) {
+        const uint32_t first = (((frame * kWarp) + laneInWarp()) * kInBlock) + done;
+        const auto elements = bitCast<Run<T, kAtOnce * kLanes>>(input.loadRun<kAtOnce>(first, 1));
+#pragma unroll
+        for (int i = 0; i < kAtOnce * kLanes; ++i) {
+          values[(done * kLanes) + i] = static_cast<float>(widen(elements[i]));
+        }
+      }
+    });
+    return wrap(values);
+  }
+
+  /// Adds the bias, and rounds.
+  __device__ static void decode(const Parcel& parcel, const LocalSpan& output, DType dtype,
+                                const Bias& bias, uint32_t frame) {
+    const Block* blocks = unwrap(parcel);
+    visitFloating(dtype, [&]<class T>(T /*type*/) {
+      constexpr int kLanes = Partial<T>::kLanes;
+      constexpr uint32_t kInBlock = kBlockElements / kLanes;
+#pragma unroll 4
+      for (uint32_t k = 0; k < kInBlock; ++k) {
+        const uint32_t inFrame = (k * kWarp) + laneInWarp();
+        if (const uint32_t i = (frame * kWarp * kInBlock) + inFrame; i < output.vectors()) {
+          Partial<T> partial(
+              blocks[inFrame / kInBlock].template decode<kLanes>(inFrame % kInBlock * kLanes));
+          output.store(i, partial.finish({dtype, ReduceOp::kSum, bias}, 1, i));
+        }
+      }
+    });
+  }
+
+  /// The running sum of one frame of every rank, in `A`.
+  template <class A>
+  class Sum {
+   public:
+    __device__ Sum() {
+      forEachElement([&](int i) { sums_[i] = A{-0.0}; });
+    }
+
+    __device__ void plus(const Parcel& parcel) {
+      const Floats<> values = unwrap(parcel)[laneInWarp()].decode();
+      forEachElement([&](int i) { sums_[i] += values[i]; });
+    }
+
+    __device__ Parcel finish(ReduceOp op, int sources) {
+      if (op == ReduceOp::kAvg) {
+        forEachElement([&](int i) { sums_[i] = average(sums_[i], sources); });
+      }
+      Floats<> values;
+      forEachElement([&](int i) { values[i] = static_cast<float>(sums_[i]); });
+      return wrap(values);
+    }
+
+   private:
+    template <class Body>
+    __device__ static void forEachElement(const Body& body) {
+#pragma unroll
+      for (int i = 0; i < kBlockElements; ++i) {
+        body(i);
+      }
+    }
+
+    Run<A, kBlockElements> sums_;
+  };
+
+ private:
+  __device__ static Vector* table() {
+    __shared__ Vector tables[kWarps][kVectors];
+    return tables[threadIdx.x / kWarp];
+  }
+
+  __device__ __forceinline__ static Parcel wrap(const Floats<>& values) {
+    const Block block = Block::encode(values, Block::headerFor(Reach(values)));
+    __syncwarp();
+    reinterpret_cast<Block*>(table())[laneInWarp()] = block;
+    __syncwarp();
+    Parcel parcel{};
+    forEachVector<kVectors>([&](int k, uint32_t i, bool exists) {
+      if (exists) {
+        parcel[k] = table()[i];
+      }
+    });
+    return parcel;
+  }
+
+  // Valid until this warp next uses the table.
+  __device__ __forceinline__ static const Block* unwrap(const Parcel& parcel) {
+    __syncwarp();
+    forEachVector<kVectors>([&](int k, uint32_t i, bool exists) {
+      if (exists) {
+        table()[i] = parcel[k];
+      }
+    });
+    __syncwarp();
+    return reinterpret_cast<const Block*>(table());
+  }
+};
+
+}  // namespace car

@@ -1,0 +1,100 @@
+// 1. Each rank copies its pieces to its staging area, and tells each peer where its piece is.
+// 2. After the opening barrier, each rank copies its pieces out of the peers' staging areas.
+// 3. The closing barrier frees those.
+
+#include "exchange/peer_exchange.h"
+
+#include "exchange/sources.cuh"
+
+namespace car {
+namespace {
+
+struct Copies {
+  Piece outgoing[kMaxPeers];
+  /// Where each outgoing piece is copied to, or null.
+  std::byte* copyTo[kMaxPeers];
+  Piece incoming[kMaxPeers];
+};
+
+__device__ void fetch(const Vector* source, const LocalSpan& to) {
+  constexpr int kBatch = 4;
+  const uint32_t stride = threadsInGrid();
+  for (uint32_t first = threadInGrid(); first < to.vectors(); first += kBatch * stride) {
+    Vector values[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const uint32_t i = first + (k * stride);
+      values[k] = loadRelaxedOr(i < to.vectors(), source + i, {});
+    }
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (const uint32_t i = first + (k * stride); i < to.vectors()) {
+        to.store(i, values[k]);
+      }
+    }
+  }
+}
+
+__device__ LocalSpan spanOf(const Piece& piece) {
+  return {piece.data, static_cast<uint32_t>(piece.bytes)};
+}
+
+__global__ __launch_bounds__(kMaxThreads,
+                             2) void allToAllKernel(const __grid_constant__ Group group,
+                                                    const __grid_constant__ Signature signature,
+                                                    const __grid_constant__ Offer offer,
+                                                    const __grid_constant__ Copies copies) {
+  __shared__ Sources sources;
+  Step step(group);
+  for (int rank = 0; step.ok() && rank < group.worldSize; ++rank) {
+    if (auto* to = reinterpret_cast<Vector*>(copies.copyTo[rank])) {
+      const LocalSpan piece = spanOf(copies.outgoing[rank]);
+      stage(piece, to, 0, piece.vectors());
+    }
+  }
+  if (openSources(step, group, signature, offer, sources)) {
+    for (int turn = 1; turn < group.worldSize; ++turn) {
+      const int peer = (group.rank + turn) % group.worldSize;
+      fetch(sources[peer], spanOf(copies.incoming[peer]));
+    }
+    closeSources(step);
+  }
+  step.finish({nullptr, 0}, DType::kFloat32);
+}
+
+}  // namespace
+
+void PeerExchange::loadKernels() {
+  preload(allToAllKernel);
+}
+
+void PeerExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                            Lend /*lend*/) {
+  Copies copies{};
+  Offer offer = staging_;
+  const Piece* staged = nullptr;
+  size_t offset = 0;
+  for (int rank = 0; rank < group_.worldSize; ++rank) {
+    if (incoming[rank].data == nullptr) {
+      incoming[rank].data = inbox_.data + (rank * maxPieceBytes());
+    }
+    const Piece& sent = copies.outgoing[rank] = outgoing[rank];
+    copies.incoming[rank] = incoming[rank];
+    if (rank == group_.rank) {
+      copies.copyTo[rank] = sent.data == incoming[rank].data ? nullptr : incoming[rank].data;
+      continue;
+    }
+    // A piece that goes to all is staged once.
+    if (staged == nullptr || staged->data != sent.data || staged->bytes != sent.bytes) {
+      staged = &sent;
+      offset = rank * maxPieceBytes();
+      copies.copyTo[rank] = group_.heaps[group_.rank] + HeapMap::kStaging + offset;
+    }
+    offer.seenAt[rank] += offset;
+  }
+  // Pieces differ in size between ranks, and grids must not.
+  launch(allToAllKernel, {group_.maxBlocks, kMaxThreads, stream_}, group_, signature_, offer,
+         copies);
+}
+
+}  // namespace car

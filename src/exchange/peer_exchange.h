@@ -1,0 +1,31 @@
+// One call's exchanges through the GPUs' heaps, on one stream. Each is one kernel, and one step.
+#pragma once
+
+#include "exchange/exchange.h"
+#include "exchange/workspace.h"
+
+namespace car {
+
+/// Pieces are aligned to a vector.
+class PeerExchange final : public Exchange {
+ public:
+  /// `staging` says where the peers see this rank's staging area. `inbox`, which is as large,
+  /// receives the pieces that have no place of their own, evenly spaced.
+  PeerExchange(const Group& group, const Signature& signature, const Offer& staging, Piece inbox,
+               Stream stream)
+      : group_(group), signature_(signature), staging_(staging), inbox_(inbox), stream_(stream) {}
+
+  static void loadKernels();
+
+  size_t maxPieceBytes() const override { return pieceBytesIn(inbox_, group_.worldSize); }
+  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) override;
+
+ private:
+  const Group& group_;
+  Signature signature_;
+  Offer staging_;
+  Piece inbox_;
+  Stream stream_;
+};
+
+}  // namespace car

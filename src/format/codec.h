@@ -1,0 +1,231 @@
+// The codecs, once for host and device. docs/codecs.md gives their layouts, which users may store.
+//
+// Each is a struct with the bytes of one encoded block, and three functions:
+//   headerFor(reach)        chooses the scale;
+//   encode(values, header)  makes the block;
+//   decode<kCount>(first)   gives kCount values, a power of two, from a multiple of it on.
+#pragma once
+
+#include "format/codes.h"
+#include "format/element.h"
+
+namespace car {
+
+template <int kCount = kBlockElements>
+using Floats = Run<float, kCount>;
+
+/// No scale is smaller, so that each has a finite reciprocal.
+inline constexpr float kSmallestScale = 0x1p-126F;
+
+/// The header of a block that had an infinity or a NaN. Each codec reads it as a scale of NaN.
+inline constexpr uint16_t kNotFinite = 0xffff;
+
+/// How far a block reaches above zero and below it, as the bits of two magnitudes. Those order as
+/// integers do, with infinity and NaN last.
+struct Reach {
+  Reach() = default;
+
+  CAR_INLINE explicit Reach(const Floats<>& values) {
+    constexpr uint32_t kSign = 0x80000000U;
+    int32_t highest = 0;
+    uint32_t lowest = kSign;
+    CAR_UNROLL
+    for (int i = 0; i < kBlockElements; ++i) {
+      highest = larger(highest, bitCast<int32_t>(values[i]));
+      lowest = larger(lowest, bitCast<uint32_t>(values[i]));
+    }
+    above = highest;
+    below = lowest - kSign;
+  }
+
+  CAR_INLINE bool isFinite() const { return larger(above, below) < 0x7f800000U; }
+
+  uint32_t above;
+  uint32_t below;
+};
+
+/// A block's outermost level may lie beyond its values, and so beyond the largest number. That is
+/// held to the largest bfloat16, so that what was finite stays so in both types of that range.
+template <int kCount>
+CAR_INLINE Floats<kCount> keptFinite(Floats<kCount> values, float scale) {
+  constexpr float kLargest = 0x1.fep127F;
+  if (scale > 0x1p119F) [[unlikely]] {
+    CAR_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = smaller(larger(values[i], -kLargest), kLargest);
+    }
+  }
+  return values;
+}
+
+struct alignas(kVectorBytes) BFloat16Block {
+  CAR_INLINE static uint16_t headerFor(Reach /*reach*/) { return 0; }
+
+  CAR_INLINE static BFloat16Block encode(const Floats<>& values, uint16_t /*header*/) {
+    BFloat16Block block;
+    CAR_UNROLL
+    for (int i = 0; i < kBlockElements; ++i) {
+      block.elements[i] = narrow<BFloat16>(values[i]);
+    }
+    return block;
+  }
+
+  template <int kCount = kBlockElements>
+  CAR_INLINE Floats<kCount> decode(unsigned first = 0) const {
+    Floats<kCount> values;
+    CAR_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = widen(elements[first + i]);
+    }
+    return values;
+  }
+
+  BFloat16 elements[kBlockElements];
+};
+
+struct Float8Block {
+  CAR_INLINE static uint16_t headerFor(Reach reach) {
+    const auto largest = bitCast<float>(larger(reach.above, reach.below));
+    const auto scale = narrow<BFloat16>(larger(largest / kLargestFloat8, kSmallestScale));
+    return reach.isFinite() ? scale.bits : kNotFinite;
+  }
+
+  CAR_INLINE static Float8Block encode(const Floats<>& values, uint16_t header) {
+    const BFloat16 scale{header};
+    if (header == kNotFinite) {
+      return {scale, {}};
+    }
+    const float inverse = 1.0F / widen(scale);
+    Run<uint8_t, kBlockElements> bytes;
+    CAR_UNROLL
+    for (int i = 0; i < kBlockElements; ++i) {
+      bytes[i] = toFloat8(values[i] * inverse);
+    }
+    return {scale, Codes<8>::pack(bytes)};
+  }
+
+  template <int kCount = kBlockElements>
+  CAR_INLINE Floats<kCount> decode(unsigned first = 0) const {
+    const auto bytes = codes.unpack<kCount>(first);
+    Floats<kCount> values;
+    CAR_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = fromFloat8(bytes[i]) * widen(scale);
+    }
+    return keptFinite(values, widen(scale));
+  }
+
+  BFloat16 scale;
+  Codes<8> codes;
+};
+
+/// Evenly spaced levels, of which zero is one. Zero moves to where the block needs it, so an
+/// outlier leaves no levels unused on its other side, and the small values beside it still round to
+/// zero.
+template <int kBits>
+struct IntegerBlock {
+  /// Of the two places for zero around the ideal one, takes that with the smaller step.
+  CAR_INLINE static uint16_t headerFor(Reach reach) {
+    const auto above = bitCast<float>(reach.isFinite() ? reach.above : 0);
+    const auto below = bitCast<float>(reach.isFinite() ? reach.below : 0);
+    // Halved, so that the sum is finite.
+    const float share = below * 0.5F / larger((above * 0.5F) + (below * 0.5F), kSmallestScale);
+    const int lower = smaller(static_cast<int>(share * (kPlaces - 1)), kPlaces - 2);
+    const bool fits = share * roomAbove(lower + 1) <= (1.0F - share) * roomBelow(lower);
+    const int place = fits ? lower : lower + 1;
+    const float step = larger(below / roomBelow(place), above / roomAbove(place));
+    const uint32_t roundedUp =
+        divideUp(bitCast<uint32_t>(larger(step, kSmallestScale)), 1U << kDroppedBits);
+    return reach.isFinite() ? static_cast<uint16_t>((roundedUp * kPlaces) + place) : kNotFinite;
+  }
+
+  CAR_INLINE static IntegerBlock encode(const Floats<>& values, uint16_t header) {
+    if (header == kNotFinite) {
+      return {header, {}};
+    }
+    const float inverse = 1.0F / scaleOf(header);
+    const float zero = kWhole + zeroAt(header % kPlaces);
+    Run<uint8_t, kBlockElements> bytes;
+    CAR_UNROLL
+    for (int i = 0; i < kBlockElements; ++i) {
+      bytes[i] = static_cast<uint8_t>(bitCast<uint32_t>((values[i] * inverse) + zero));
+    }
+    return {header, Codes<kBits>::pack(bytes)};
+  }
+
+  template <int kCount = kBlockElements>
+  CAR_INLINE Floats<kCount> decode(unsigned first = 0) const {
+    const auto bytes = codes.template unpack<kCount>(first);
+    const float scale = scaleOf(header);
+    const float zero = kWhole + zeroAt(header % kPlaces);
+    Floats<kCount> values;
+    CAR_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = (bitCast<float>(bitCast<uint32_t>(float{kWhole}) | bytes[i]) - zero) * scale;
+    }
+    return keptFinite(values, scale);
+  }
+
+  /// The scale's exponent and top four fraction bits, and then which of 16 places zero has.
+  uint16_t header;
+  Codes<kBits> codes;
+
+ private:
+  static constexpr int kPlaces = 16;
+  static constexpr unsigned kTop = (1U << kBits) - 1;
+  static constexpr int kDroppedBits = 19;
+  /// Adding it rounds a small number to a whole one, which is then the sum's low bits.
+  static constexpr float kWhole = 0x1.8p23F;
+  /// What lies less than half a step beyond the last level still rounds to it.
+  static constexpr float kSlack = 31.0F / 64;
+
+  CAR_INLINE static float zeroAt(int place) {
+    return static_cast<float>(place) * (static_cast<float>(kTop) / (kPlaces - 1)) + kWhole - kWhole;
+  }
+
+  CAR_INLINE static float roomBelow(int place) { return zeroAt(place) + kSlack; }
+  CAR_INLINE static float roomAbove(int place) { return kTop - zeroAt(place) + kSlack; }
+
+  CAR_INLINE static float scaleOf(uint16_t header) {
+    return bitCast<float>(uint32_t{header} / kPlaces << kDroppedBits);
+  }
+};
+
+static_assert(sizeof(BFloat16Block) == 64 && sizeof(Float8Block) == 34 &&
+              sizeof(IntegerBlock<8>) == 34 && sizeof(IntegerBlock<6>) == 26 &&
+              sizeof(IntegerBlock<4>) == 18);
+
+inline constexpr std::array kCodecs{Codec::kBFloat16, Codec::kFp8, Codec::kInt8, Codec::kInt6,
+                                    Codec::kInt4};
+
+/// Calls `visitor(std::type_identity<Block>{})` with the struct of one of kCodecs.
+template <class Visitor>
+decltype(auto) visit(Codec codec, const Visitor& visitor) {
+  switch (codec) {
+    case Codec::kBFloat16:
+      return visitor(std::type_identity<BFloat16Block>{});
+    case Codec::kFp8:
+      return visitor(std::type_identity<Float8Block>{});
+    case Codec::kInt8:
+      return visitor(std::type_identity<IntegerBlock<8>>{});
+    case Codec::kInt6:
+      return visitor(std::type_identity<IntegerBlock<6>>{});
+    case Codec::kInt4:
+      return visitor(std::type_identity<IntegerBlock<4>>{});
+    case Codec::kNone:
+      break;
+  }
+  throw std::invalid_argument("codec must be one of 'bf16', 'fp8', 'int8', 'int6', 'int4'");
+}
+
+inline size_t blockBytes(Codec codec) {
+  return visit(codec,
+               []<class Block>(std::type_identity<Block> /*type*/) { return sizeof(Block); });
+}
+
+/// The last block is padded with zeros.
+inline size_t codeBytes(Codec codec, int64_t count) {
+  return divideUp<size_t>(count, kBlockElements) * blockBytes(codec);
+}
+
+}  // namespace car
