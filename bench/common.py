@@ -25,6 +25,26 @@ def race(contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     return dict(zip(contenders, times[1:].median(dim=0).values.tolist(), strict=True))
 
 
+def in_graph(call: Callable[[], object], calls: int) -> Callable[[], float]:
+    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+
+    def measure() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The first replay brings the ranks into step.
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / calls
+
+    return measure
+
+
 def make_input(context: Context, size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's `size` bytes of bfloat16, and the sum over the ranks, exact in any order."""
     generator = torch.Generator(context.device).manual_seed(size)

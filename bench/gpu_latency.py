@@ -23,26 +23,6 @@ ENVIRONMENT = {"TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
 Call = Callable[[], torch.Tensor]
 
 
-def in_graph(call: Call) -> Callable[[], float]:
-    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(CALLS_IN_GRAPH):
-            call()
-
-    def measure() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # The first replay brings the ranks into step.
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / CALLS_IN_GRAPH
-
-    return measure
-
-
 def peer_calls(x: torch.Tensor, multicast: bool) -> dict[str, Call]:
     group = dist.distributed_c10d._get_default_group().group_name
     ops, out = torch.ops.symm_mem, torch.empty_like(x)
@@ -86,7 +66,9 @@ def measure(context: Context) -> dict[str, Any]:
             reachable.copy_(x)
             theirs[: len(x)].copy_(x)
             common.verify(name, call(), expected)
-        times[size] = common.race({name: in_graph(call) for name, call in calls.items()})
+        times[size] = common.race(
+            {name: common.in_graph(call, CALLS_IN_GRAPH) for name, call in calls.items()}
+        )
     comm.check()
     return {"where": common.where(context), "times": times, **comm.stats()}
 

@@ -1,0 +1,60 @@
+"""Times car_encode and car_decode on a GPU beside a copy, in bytes read and written a second.
+
+The copy is the faster of Tensor.copy_ and an elementwise kernel.
+"""
+
+import functools
+import sys
+
+import torch
+
+import common
+from mylib.testing import Context, Ranks, placement
+
+CODECS = ["bf16", "fp8", "int8", "int6", "int4"]
+# Far more than a GPU's cache holds.
+ELEMENTS = 2**28
+TARGET = 0.7
+
+Row = tuple[str, str, float, float, float]
+
+
+def measure(context: Context) -> tuple[str, list[Row]]:
+    ops, rows = torch.ops.mylib, []
+    for dtype in (torch.bfloat16, torch.float32):
+        x = torch.randn(ELEMENTS, dtype=dtype, device=context.device)
+        for codec in CODECS:
+            codes = ops.car_encode(x, codec)
+            calls = {
+                "copy": functools.partial(torch.empty_like(x).copy_, x),
+                "kernel copy": functools.partial(torch.neg, x, out=torch.empty_like(x)),
+                "encode": functools.partial(ops.car_encode, x, codec),
+                "decode": functools.partial(ops.car_decode, codes, codec, x.shape, out_dtype=dtype),
+            }
+            if not (calls["decode"]() - x).norm() < 0.1 * x.norm():
+                raise RuntimeError(f"{codec} gave wrong values")
+            times = common.race({name: common.in_graph(call, 4) for name, call in calls.items()})
+            copy = 2 * x.nbytes / min(times["copy"], times["kernel copy"])
+            shares = [
+                (x.nbytes + codes.nbytes) / times[step] / copy for step in ("encode", "decode")
+            ]
+            rows.append(
+                (str(dtype).removeprefix("torch."), codec, copy / 1e6, shares[0], shares[1])
+            )
+    return common.where(context), rows
+
+
+def main() -> None:
+    if placement(1) == "cpu":
+        sys.exit("This benchmark needs a GPU.")
+    with Ranks(1) as ranks:
+        where, rows = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    print(f"{where}\n\nShares of the copy's bandwidth\n")
+    common.print_table(["dtype", "Codec", "Copy, TB/s", "Encode", "Decode"], rows)
+    lowest = min(min(row[3:]) for row in rows)
+    verdict = "met" if lowest >= TARGET else "MISSED"
+    print(f"The lowest is {lowest:.0%}; the target of {TARGET:.0%} is {verdict}")
+
+
+if __name__ == "__main__":
+    main()
