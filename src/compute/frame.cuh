@@ -23,7 +23,7 @@ __device__ __forceinline__ void forEachVector(const Body& body) {
 #pragma unroll
   for (int k = 0; k < divideUp(kVectors, kWarp); ++k) {
     const uint32_t index = (k * kWarp) + laneInWarp();
-    body(k, index, (k + 1) * kWarp <= kVectors || index < kVectors);
+    body(k, index, (k + 1) * kWarp <= kVectors || index < uint32_t{kVectors});
   }
 }
 

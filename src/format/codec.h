@@ -180,7 +180,8 @@ struct IntegerBlock {
   static constexpr float kSlack = 31.0F / 64;
 
   CAR_INLINE static float zeroAt(int place) {
-    return static_cast<float>(place) * (static_cast<float>(kTop) / (kPlaces - 1)) + kWhole - kWhole;
+    const float exact = static_cast<float>(place) * (static_cast<float>(kTop) / (kPlaces - 1));
+    return (exact + kWhole) - kWhole;
   }
 
   CAR_INLINE static float roomBelow(int place) { return zeroAt(place) + kSlack; }
