@@ -43,22 +43,6 @@ std::string nameOf(std::optional<car::Device> device) {
   return device->type == car::DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device->index);
 }
 
-// Takes the enumeration's values from `first` to `last`.
-template <class Enum>
-Enum parse(std::string_view text, const char* argument, Enum last, Enum first = {}) {
-  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
-    if (text == car::name(static_cast<Enum>(value))) {
-      return static_cast<Enum>(value);
-    }
-  }
-  std::string message = std::string(argument) + " '" + std::string(text) + "' is not supported";
-  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
-    message += value == static_cast<int>(first) ? "; use one of '" : ", '";
-    message.append(car::name(static_cast<Enum>(value))).append("'");
-  }
-  throw std::invalid_argument(message);
-}
-
 }  // namespace
 
 void checkTorch(AOTITorchError result, const char* what) {
@@ -84,32 +68,12 @@ StableIValue boxText(std::string_view text) {
   return reinterpret_cast<StableIValue>(handle);
 }
 
-std::vector<int64_t> unboxIntegers(StableIValue boxed) {
-  const std::unique_ptr<StableListOpaque, decltype(&torch_delete_list)> list(
-      reinterpret_cast<StableListHandle>(boxed), torch_delete_list);
-  size_t size = 0;
-  checkTorch(torch_list_size(list.get(), &size), "reading a list");
-  std::vector<int64_t> integers(size);
-  for (size_t i = 0; i < size; ++i) {
-    StableIValue item = 0;
-    checkTorch(torch_list_get_item(list.get(), i, &item), "reading a list");
-    integers[i] = static_cast<int64_t>(item);
-  }
-  return integers;
-}
-
-std::optional<int32_t> unboxDType(StableIValue boxed) {
-  const std::unique_ptr<StableIValue> inner(reinterpret_cast<StableIValue*>(boxed));
-  return inner ? std::optional(static_cast<int32_t>(*inner)) : std::nullopt;
-}
-
 Tensor::Tensor(AtenTensorHandle handle) : handle_(handle, aoti_torch_delete_tensor_object) {}
 
 Tensor::Tensor(StableIValue boxed) : Tensor(reinterpret_cast<AtenTensorHandle>(boxed)) {}
 
 std::optional<Tensor> Tensor::optional(StableIValue boxed) {
-  const std::unique_ptr<StableIValue> inner(reinterpret_cast<StableIValue*>(boxed));
-  return inner ? std::optional(Tensor(*inner)) : std::nullopt;
+  return unboxOptional(boxed, [](StableIValue inner) { return Tensor(inner); });
 }
 
 StableIValue Tensor::box() && {
@@ -124,8 +88,7 @@ std::optional<car::Device> Tensor::device() const {
   return type == aoti_torch_device_type_cpu() ? std::optional(car::Device{}) : std::nullopt;
 }
 
-car::TensorView Tensor::view(const char* argument, car::Device device) const {
-  AtenTensorHandle tensor = handle_.get();
+void Tensor::requireOn(const char* argument, car::Device device) const {
   const auto actual = this->device();
   if (!actual || actual->type != device.type ||
       (device.type == car::DeviceType::kCuda && actual->index != device.index)) {
@@ -133,11 +96,34 @@ car::TensorView Tensor::view(const char* argument, car::Device device) const {
                                 ", but the communicator is on " + nameOf(device) +
                                 "; move the tensor, or call mylib.init with its device");
   }
-  requireStrided(tensor, argument);
+  requireStrided(handle_.get(), argument);
+}
+
+car::Shard Tensor::asShard(car::TableFormat format, car::Device device) const {
+  requireOn("shard", device);
+  const auto elements = dtypeOf(handle_.get());
+  if (format == car::TableFormat::kDense ? !elements : dtype() != aoti_torch_dtype_uint8()) {
+    throw std::invalid_argument("shard has a dtype that does not fit format '" +
+                                std::string(car::name(format)) +
+                                "'; a quantized one is uint8, and a dense one float32, float16, "
+                                "bfloat16, float64, int32 or int64");
+  }
+  if (sizes().size() != 2) {
+    throw std::invalid_argument("shard must have two dimensions, not " +
+                                std::to_string(sizes().size()));
+  }
+  const int64_t* strides = get(aoti_torch_get_strides, handle_.get());
+  return {data(),     format,    elements.value_or(car::DType::kFloat32), sizes()[0], sizes()[1],
+          strides[0], strides[1]};
+}
+
+car::TensorView Tensor::view(const char* argument, car::Device device) const {
+  requireOn(argument, device);
+  AtenTensorHandle tensor = handle_.get();
   const auto dtype = dtypeOf(tensor);
   if (!dtype) {
     throw std::invalid_argument(std::string(argument) +
-                                " has a dtype that cannot be reduced; convert it to float32, "
+                                " has a dtype that is not supported; mylib takes float32, "
                                 "float16, bfloat16, float64, int32 or int64");
   }
   const auto dims = static_cast<size_t>(get(aoti_torch_get_dim, tensor));

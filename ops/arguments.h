@@ -6,10 +6,12 @@
 
 #include <memory>
 #include <optional>
+#include <stdexcept>
+#include <string>
 #include <string_view>
 #include <vector>
 
-#include "car/types.h"
+#include "car/tables.h"
 
 namespace mylib {
 
@@ -28,9 +30,37 @@ class Text {
 
 StableIValue boxText(std::string_view text);
 
-/// Each takes over its argument: an `int[]`, or a `ScalarType?` as one of torch's codes.
-std::vector<int64_t> unboxIntegers(StableIValue boxed);
-std::optional<int32_t> unboxDType(StableIValue boxed);
+inline int64_t unboxInteger(StableIValue boxed) {
+  return static_cast<int64_t>(boxed);
+}
+
+/// These take over their argument.
+template <class Unbox>
+auto unboxOptional(StableIValue boxed, const Unbox& unbox) {
+  const std::unique_ptr<StableIValue> inner(reinterpret_cast<StableIValue*>(boxed));
+  return inner ? std::optional(unbox(*inner)) : std::nullopt;
+}
+
+template <class Item>
+std::vector<Item> unboxList(StableIValue boxed) {
+  const std::unique_ptr<StableListOpaque, decltype(&torch_delete_list)> list(
+      reinterpret_cast<StableListHandle>(boxed), torch_delete_list);
+  size_t size = 0;
+  checkTorch(torch_list_size(list.get(), &size), "reading a list");
+  std::vector<Item> items;
+  items.reserve(size);
+  for (size_t i = 0; i < size; ++i) {
+    StableIValue item = 0;
+    checkTorch(torch_list_get_item(list.get(), i, &item), "reading a list");
+    items.emplace_back(item);
+  }
+  return items;
+}
+
+/// A `ScalarType?`, as one of torch's codes.
+inline std::optional<int32_t> unboxDType(StableIValue boxed) {
+  return unboxOptional(boxed, [](StableIValue inner) { return static_cast<int32_t>(inner); });
+}
 
 /// Owns a tensor argument or result.
 class Tensor {
@@ -47,6 +77,9 @@ class Tensor {
   /// Throws std::invalid_argument, naming `argument`, unless it is on `device` and can be reduced.
   car::TensorView view(const char* argument, car::Device device) const;
   car::TensorView mutableView(const char* argument, car::Device device) const;
+
+  /// Likewise. It has no place in a table yet.
+  car::Shard asShard(car::TableFormat format, car::Device device) const;
 
   /// One of torch's codes.
   int32_t dtype() const;
@@ -67,10 +100,28 @@ class Tensor {
  private:
   explicit Tensor(AtenTensorHandle handle);
 
+  void requireOn(const char* argument, car::Device device) const;
+
   std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)> handle_;
 };
 
-/// Each throws std::invalid_argument with the names that it knows.
+/// Takes the enumeration's values from `first` to `last`, and else throws std::invalid_argument
+/// with their names.
+template <class Enum>
+Enum parse(std::string_view text, const char* argument, Enum last, Enum first = {}) {
+  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
+    if (text == name(static_cast<Enum>(value))) {
+      return static_cast<Enum>(value);
+    }
+  }
+  std::string message = std::string(argument) + " '" + std::string(text) + "' is not supported";
+  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
+    message += value == static_cast<int>(first) ? "; use one of '" : ", '";
+    message.append(name(static_cast<Enum>(value))).append("'");
+  }
+  throw std::invalid_argument(message);
+}
+
 car::ReduceOp parseOp(std::string_view text);
 car::Codec parseCodec(std::string_view text, car::Codec first = car::Codec::kNone);
 car::Algorithm parseAlgorithm(std::string_view text);

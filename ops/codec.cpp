@@ -52,7 +52,7 @@ void encode(StableIValue* stack) {
 void decode(StableIValue* stack) {
   Tensor given(stack[0]);
   const Text codecName(stack[1]);
-  const std::vector<int64_t> shape = unboxIntegers(stack[2]);
+  const std::vector<int64_t> shape = unboxList<int64_t>(stack[2]);
   const int32_t dtype = unboxDType(stack[3]).value_or(aoti_torch_dtype_float32());
   requireFloating(dtype, "out_dtype");
   const car::Codec codec = parseCodec(codecName.view(), car::Codec::kBFloat16);

@@ -50,29 +50,25 @@ class CallbackStore final : public car::Store {
   Get get_;
 };
 
-int64_t integer(StableIValue boxed) {
-  return static_cast<int64_t>(boxed);
-}
-
 bool boolean(StableIValue boxed) {
   return torch::stable::detail::to<bool>(boxed);
 }
 
 void open(StableIValue* stack) {
   CallbackStore store(stack[0], stack[1]);
-  const auto rank = static_cast<int>(integer(stack[2]));
-  const auto worldSize = static_cast<int>(integer(stack[3]));
+  const auto rank = static_cast<int>(unboxInteger(stack[2]));
+  const auto worldSize = static_cast<int>(unboxInteger(stack[3]));
   const Text deviceType(stack[4]);
   const Text transport(stack[9]);
   car::Options options{.timeout = std::chrono::duration<double>(std::bit_cast<double>(stack[6])),
                        .deterministic = boolean(stack[8]),
                        .loadNccl = false,
                        .interrupted = pythonWasInterrupted};
-  if (integer(stack[7]) >= 0) {
-    options.maxBytes = integer(stack[7]);
+  if (unboxInteger(stack[7]) >= 0) {
+    options.maxBytes = unboxInteger(stack[7]);
   }
   try {
-    options.device = {parseDeviceType(deviceType.view()), static_cast<int>(integer(stack[5]))};
+    options.device = {parseDeviceType(deviceType.view()), static_cast<int>(unboxInteger(stack[5]))};
     options.transport = parseTransport(transport.view());
   } catch (const std::invalid_argument& error) {
     car::Communicator::decline(store, rank, error.what());
@@ -84,17 +80,17 @@ void open(StableIValue* stack) {
 void decline(StableIValue* stack) {
   CallbackStore store(stack[0], stack[1]);
   const Text reason(stack[3]);
-  car::Communicator::decline(store, static_cast<int>(integer(stack[2])),
+  car::Communicator::decline(store, static_cast<int>(unboxInteger(stack[2])),
                              std::string(reason.view()));
 }
 
 void bind(StableIValue* stack) {
-  registry::bind(integer(stack[0]), Text(stack[1]).view());
+  registry::bind(unboxInteger(stack[0]), Text(stack[1]).view());
 }
 
 void explain(StableIValue* stack) {
   const AllreduceArguments arguments(stack);
-  const auto communicator = registry::byHandle(integer(stack[AllreduceArguments::kCount]));
+  const auto communicator = registry::byHandle(unboxInteger(stack[AllreduceArguments::kCount]));
   const car::Device device = communicator->device();
   const car::Plan plan =
       communicator->explain(arguments.input.view("tensor", device), arguments.options(device));
@@ -105,7 +101,7 @@ void explain(StableIValue* stack) {
 }
 
 void stats(StableIValue* stack) {
-  const car::Stats counted = registry::byHandle(integer(stack[0]))->stats();
+  const car::Stats counted = registry::byHandle(unboxInteger(stack[0]))->stats();
   stack[0] = counted.custom.calls;
   stack[1] = counted.custom.bytes;
   stack[2] = counted.nccl.calls;
@@ -115,11 +111,11 @@ void stats(StableIValue* stack) {
 }
 
 void allocate(StableIValue* stack) {
-  const auto communicator = registry::byHandle(integer(stack[0]));
+  const auto communicator = registry::byHandle(unboxInteger(stack[0]));
   const car::Device device = communicator->device();
   auto owner = std::make_unique<std::shared_ptr<void>>();
-  untilInterrupted([&] { *owner = communicator->allocate(integer(stack[1])); });
-  const int64_t size = *owner ? integer(stack[1]) : 0;
+  untilInterrupted([&] { *owner = communicator->allocate(unboxInteger(stack[1])); });
+  const int64_t size = *owner ? unboxInteger(stack[1]) : 0;
   const int64_t stride = 1;
   void* data = owner->get();
   AtenTensorHandle tensor = nullptr;
@@ -135,18 +131,18 @@ void allocate(StableIValue* stack) {
 }
 
 void refuse(StableIValue* stack) {
-  const auto communicator = registry::byHandle(integer(stack[0]));
+  const auto communicator = registry::byHandle(unboxInteger(stack[0]));
   communicator->refuse(currentStream(communicator->device()));
 }
 
 void check(StableIValue* stack) {
-  const auto communicator = registry::byHandle(integer(stack[0]));
+  const auto communicator = registry::byHandle(unboxInteger(stack[0]));
   untilInterrupted(
       [&] { communicator->check(boolean(stack[1]), currentStream(communicator->device())); });
 }
 
 void close(StableIValue* stack) {
-  if (const auto communicator = registry::remove(integer(stack[0]))) {
+  if (const auto communicator = registry::remove(unboxInteger(stack[0]))) {
     if (boolean(stack[1])) {
       communicator->cancel();
     }

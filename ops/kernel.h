@@ -7,15 +7,20 @@
 
 namespace mylib {
 
-/// Throws what torch turns into a ValueError.
-[[noreturn]] void throwValueError(const std::invalid_argument& error);
+/// Each throws what torch turns into that Python error, unless this torch lacks it.
+void throwValueError(const char* message);
+void throwIndexError(const char* message);
 
 template <void (*kBody)(StableIValue*)>
 void kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   try {
     kBody(stack);
   } catch (const std::invalid_argument& error) {
-    throwValueError(error);
+    throwValueError(error.what());
+    throw;
+  } catch (const std::out_of_range& error) {
+    throwIndexError(error.what());
+    throw;
   }
 }
 

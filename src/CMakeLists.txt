@@ -15,14 +15,20 @@ add_library(car STATIC
   link/wait.cpp
   compute/cpu_codec.cpp
   compute/cpu_compute.cpp
+  compute/cpu_rows.cpp
+  compute/cpu_tables.cpp
   exchange/shm_exchange.cpp
   collective/chunks.cpp
+  collective/lookups.cpp
+  collective/sparse_allreduce.cpp
   collective/staged_allreduce.cpp
+  collective/steps.cpp
   communicator/agreement.cpp
   communicator/arguments.cpp
   communicator/codec.cpp
   communicator/communicator.cpp
-  communicator/cpu_engine.cpp)
+  communicator/cpu_engine.cpp
+  communicator/table_arguments.cpp)
 add_library(car::car ALIAS car)
 
 find_package(Threads REQUIRED)
@@ -30,7 +36,8 @@ target_include_directories(car PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_compile_features(car PUBLIC cxx_std_20)
 target_link_libraries(car PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Lets the compiler vectorize loops that choose between floating results.
-set_source_files_properties(compute/cpu_codec.cpp compute/cpu_compute.cpp
+set_source_files_properties(compute/cpu_codec.cpp compute/cpu_compute.cpp compute/cpu_rows.cpp
+                            compute/cpu_tables.cpp
                             PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 if(CAR_HAS_CUDA)

@@ -10,6 +10,7 @@
 
 #include "car/errors.h"
 #include "car/store.h"
+#include "car/tables.h"
 #include "car/types.h"
 
 namespace car {
@@ -77,6 +78,23 @@ class Communicator {
   /// the latest call must live until the next call, `check()` or `close()` has returned.
   void allreduce(const TensorView& input, const TensorView& output,
                  const AllreduceOptions& options = {}, Stream stream = nullptr);
+
+  /// Collective, on the CPU. `output` is dense, with the shape of `indices` and then a row's.
+  /// Indices are the same on all ranks. A bad one throws std::out_of_range.
+  void embedding(const Shard& shard, const TensorView& indices, const TensorView& output,
+                 OutOfRange outOfRange = OutOfRange::kError, Stream stream = nullptr);
+
+  /// Collective, on the CPU. `offsets` has where each bag starts in `indices`, table by table.
+  /// `output` is dense, with a row for each sample and the tables' sums side by side.
+  void embeddingBags(std::span<const Shard> shards, const TensorView& indices,
+                     const TensorView& offsets, const TensorView& output,
+                     const BagOptions& options = {}, Stream stream = nullptr);
+
+  /// Collective, on the CPU. `values` has a row for each index. Calls `allocate` once, and fills it
+  /// with the distinct indices of all ranks, in order, and their sums.
+  void sparseAllreduce(const TensorView& indices, const TensorView& values, int64_t tableRows,
+                       const SparseAllocator& allocate, const SparseOptions& options = {},
+                       Stream stream = nullptr);
 
   /// What `allreduce` would do. Sends nothing.
   Plan explain(const TensorView& input, const AllreduceOptions& options = {}) const;

@@ -1,4 +1,5 @@
-// What the library throws, besides std::invalid_argument for an argument that it refuses.
+// What the library throws, besides std::invalid_argument for an argument that it refuses, and
+// std::out_of_range for an index.
 #pragma once
 
 #include <stdexcept>

@@ -19,7 +19,7 @@ class _Allreduce(torch.autograd.Function):
         ctx.options = options
         ctx.bias_shape = None if bias is None else bias.shape
         return _torch_private.below_autograd(
-            public.car_allreduce.default, keys, input, bias, options
+            public.car_allreduce.default, keys, (input, bias), options
         )
 
     @staticmethod
@@ -48,7 +48,7 @@ def _needs_graph(input: Tensor, bias: Tensor | None) -> bool:
 def _allreduce(keys: Any, input: Tensor, bias: Tensor | None = None, **options: str) -> Tensor:
     if _needs_graph(input, bias):
         return _Allreduce.apply(keys, options, input, bias)
-    return _torch_private.below_autograd(public.car_allreduce.default, keys, input, bias, options)
+    return _torch_private.below_autograd(public.car_allreduce.default, keys, (input, bias), options)
 
 
 def _allreduce_(keys: Any, input: Tensor, bias: Tensor | None = None, **options: str) -> None:
@@ -59,7 +59,7 @@ def _allreduce_(keys: Any, input: Tensor, bias: Tensor | None = None, **options:
 
 
 def _bump_version(keys: Any, input: Tensor, bias: Tensor | None = None, **options: str) -> None:
-    _torch_private.below_autograd(public.car_allreduce_.default, keys, input, bias, options)
+    _torch_private.below_autograd(public.car_allreduce_.default, keys, (input, bias), options)
     torch.autograd.graph.increment_version(input)
 
 

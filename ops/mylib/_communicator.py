@@ -129,6 +129,15 @@ names: dict[tuple[str, str], Communicator | None] = {}
 names_lock = threading.RLock()
 
 
+def find(name: str, device: torch.device) -> Communicator:
+    if (communicator := names.get((name, device.type))) is None:
+        raise RuntimeError(
+            f"there is no {device.type} communicator with group_name {name!r}; "
+            f"call mylib.init(device='{device.type}') first"
+        )
+    return communicator
+
+
 @atexit.register
 def _close_all() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)

@@ -7,6 +7,7 @@ effect and a number of its own, and Inductor is made to follow the numbers.
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,52 +16,67 @@ from torch import Tensor
 from mylib import _torch_private
 from mylib._native import private, public
 
+_twins: list[Any] = []
+
 
 @functools.cache
 def _prepare_inductor() -> None:
-    _torch_private.keep_in_order(private.numbered_allreduce.default)
+    for twin in _twins:
+        _torch_private.keep_in_order(twin)
 
 
-# The fakes check nothing. A refusal at run time is counted, and one while tracing would not be.
-@torch.library.register_fake("mylib::car_allreduce")
-def _fake(input: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-    if _torch_private.is_real(input):
-        # A bias on the meta device has brought a real call here. The kernel refuses it.
-        return _torch_private.run_for_real(private.numbered_allreduce.default, input, bias, options)
-    return input.new_empty(input.shape)
-
-
-@torch.library.register_fake("mylib::car_allreduce_")
-def _fake_in_place(input: Tensor, bias: Tensor | None = None, **options: Any) -> None:
-    _fake(input, bias, **options)
-
-
-@torch.library.register_fake("_mylib::numbered_allreduce")
-def _fake_numbered(input: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+def _faked(twin: Any, shapes: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Checks nothing. A refusal at run time is counted, and one while tracing would not be."""
     # Inductor runs the fakes of any graph before it lowers it, also of one that it did not trace.
     if "torch._inductor.lowering" in sys.modules:
         _prepare_inductor()
-    return _fake(input, bias, **options)
+    if any(map(_torch_private.is_real, _torch_private.tensors_in(args))):
+        # Another argument, on the meta device, has brought a real call here. The kernel refuses it.
+        return _torch_private.run_for_real(twin, args, options)
+    return shapes(*args, **options)
 
 
-def _traced(number: int, input: Tensor, bias: Tensor | None = None, **options: str) -> Tensor:
+def _traced(twin: Any, number: int, *args: Any, **options: Any) -> Any:
     _prepare_inductor()
-    if isinstance(count := input.numel(), int) and count <= 1:
+    place, first = next((i, arg) for i, arg in enumerate(args) if isinstance(arg, Tensor))
+    if isinstance(count := first.numel(), int) and count <= 1:
         # It may be a constant, which its copy is not. `never_fold` would not do for the twin:
         # checkpointing wraps a random operator in another, which has no number.
-        input = torch.empty(input.shape, dtype=input.dtype, device=input.device).copy_(input)
-    return private.numbered_allreduce.default(input, bias, **options, number=number)
+        first = torch.empty(first.shape, dtype=first.dtype, device=first.device).copy_(first)
+    return twin(*args[:place], first, *args[place + 1 :], **options, number=number)
 
 
-def _traced_in_place(
-    number: int, input: Tensor, bias: Tensor | None = None, **options: str
-) -> None:
-    input.copy_(_traced(number, input, bias, **options))
+def _register(packet: Any, fake: Callable[..., Any], traced: Callable[..., Any]) -> None:
+    torch.library.register_fake(packet.default, fake)
+    _torch_private.on_functionalization(packet.default, traced)
+    _torch_private.never_drop(packet)
+    _torch_private.never_fold(packet.default)
 
 
-_torch_private.on_functionalization(public.car_allreduce.default, _traced)
-_torch_private.on_functionalization(public.car_allreduce_.default, _traced_in_place)
-for _packet in (public.car_allreduce, public.car_allreduce_, private.numbered_allreduce):
-    _torch_private.never_drop(_packet)
-for _packet in (public.car_allreduce, public.car_allreduce_):
-    _torch_private.never_fold(_packet.default)
+def register_collective(name: str, shapes: Callable[..., Any]) -> None:
+    """For `mylib::car_<name>` and its twin. `shapes` makes the outputs from their arguments."""
+    packet = getattr(private, f"numbered_{name}")
+    _twins.append(twin := packet.default)
+
+    def fake(*args: Any, **options: Any) -> Any:
+        return _faked(twin, shapes, *args, **options)
+
+    torch.library.register_fake(twin, fake)
+    _torch_private.never_drop(packet)
+    _register(getattr(public, f"car_{name}"), fake, functools.partial(_traced, twin))
+
+
+def _like_input(input: Tensor, *rest: Any, **options: Any) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+def _fake_in_place(*args: Any, **options: Any) -> None:
+    _faked(private.numbered_allreduce.default, _like_input, *args, **options)
+
+
+def _traced_in_place(number: int, input: Tensor, *rest: Any, **options: Any) -> None:
+    input.copy_(_traced(private.numbered_allreduce.default, number, input, *rest, **options))
+
+
+register_collective("allreduce", _like_input)
+_register(public.car_allreduce_, _fake_in_place, _traced_in_place)

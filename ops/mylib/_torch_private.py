@@ -1,6 +1,6 @@
 """Every use of torch's private interfaces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,17 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 
-def below_autograd(op: Any, keys: Any, input: Tensor, bias: Tensor | None, options: Any) -> Any:
+def below_autograd(op: Any, keys: Any, args: Sequence[Any], options: Any) -> Any:
     """Passes a call on from a kernel for autograd or for version counters."""
     with torch._C._AutoDispatchBelowADInplaceOrView():
-        return op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, input, bias, **options)
+        return op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args, **options)
+
+
+def tensors_in(args: Sequence[Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:
@@ -54,9 +59,9 @@ def never_fold(op: Any) -> None:
     op._tags = [*op._tags, torch.Tag.nondeterministic_seeded]
 
 
-def run_for_real(op: Any, input: Tensor, bias: Tensor | None, options: Any) -> Any:
+def run_for_real(op: Any, args: Sequence[Any], options: Any) -> Any:
     """Calls the C++ kernel, which serves every device, whatever the arguments' devices."""
-    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), input, bias, **options)
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **options)
 
 
 def is_real(tensor: Tensor) -> bool:

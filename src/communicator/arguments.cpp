@@ -1,24 +1,7 @@
 #include "communicator/arguments.h"
 
-#include <stdexcept>
-
-#include "format/text.h"
-
 namespace car {
 namespace {
-
-template <class... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
-  throw std::invalid_argument(concat(parts...));
-}
-
-std::string shapeOf(std::span<const int64_t> sizes) {
-  std::string text;
-  for (const int64_t size : sizes) {
-    text += concat(text.empty() ? "" : ", ", size);
-  }
-  return "[" + text + "]";
-}
 
 int64_t countOf(const TensorView& view) {
   uint64_t count = 1;
@@ -42,6 +25,14 @@ void checkBias(const TensorView& bias, const TensorView& input) {
 
 }  // namespace
 
+std::string shapeOf(std::span<const int64_t> sizes) {
+  std::string text;
+  for (const int64_t size : sizes) {
+    text += concat(text.empty() ? "" : ", ", size);
+  }
+  return "[" + text + "]";
+}
+
 void checkMembership(int rank, int worldSize) {
   if (worldSize < 1) {
     refuse("world_size must be at least 1, not ", worldSize);
@@ -60,23 +51,29 @@ void checkOptions(const Options& options) {
   }
 }
 
-AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& options) {
-  if (options.op > ReduceOp::kMin || options.algorithm > Algorithm::kNccl ||
-      options.codec > Codec::kInt4) {
-    refuse("op, algorithm or codec is not a value of its enumeration");
+void checkReduction(DType dtype, ReduceOp op, Codec codec) {
+  if (op > ReduceOp::kMin || codec > Codec::kInt4) {
+    refuse("op or codec is not a value of its enumeration");
   }
-  if (options.codec != Codec::kNone && !isFloating(input.dtype)) {
-    refuse("codec '", name(options.codec), "' needs a floating dtype, and input is ",
-           name(input.dtype), "; convert it, or use codec='none'");
+  if (codec != Codec::kNone && !isFloating(dtype)) {
+    refuse("codec '", name(codec), "' needs a floating dtype, and input is ", name(dtype),
+           "; convert it, or use codec='none'");
   }
-  if (options.codec != Codec::kNone && isExtremum(options.op)) {
-    refuse("codec '", name(options.codec), "' is for op 'sum' and 'avg', not '", name(options.op),
+  if (codec != Codec::kNone && isExtremum(op)) {
+    refuse("codec '", name(codec), "' is for op 'sum' and 'avg', not '", name(op),
            "'; use codec='none'");
   }
-  if (options.op == ReduceOp::kAvg && !isFloating(input.dtype)) {
-    refuse("op 'avg' needs a floating dtype, and input is ", name(input.dtype),
+  if (op == ReduceOp::kAvg && !isFloating(dtype)) {
+    refuse("op 'avg' needs a floating dtype, and input is ", name(dtype),
            "; convert it, or use op='sum'");
   }
+}
+
+AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& options) {
+  if (options.algorithm > Algorithm::kNccl) {
+    refuse("algorithm is not a value of its enumeration");
+  }
+  checkReduction(input.dtype, options.op, options.codec);
   if (options.bias) {
     checkBias(*options.bias, input);
   }

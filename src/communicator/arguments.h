@@ -1,13 +1,24 @@
 // Checks what callers pass. Each function throws std::invalid_argument, naming the argument.
 #pragma once
 
+#include <stdexcept>
+
 #include "car/communicator.h"
 #include "collective/chunks.h"
+#include "format/text.h"
 
 namespace car {
 
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  throw std::invalid_argument(concat(parts...));
+}
+
+std::string shapeOf(std::span<const int64_t> sizes);
+
 void checkMembership(int rank, int worldSize);
 void checkOptions(const Options& options);
+void checkReduction(DType dtype, ReduceOp op, Codec codec);
 
 AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& options);
 

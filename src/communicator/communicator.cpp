@@ -6,6 +6,7 @@
 
 #include "communicator/arguments.h"
 #include "communicator/engine.h"
+#include "communicator/table_arguments.h"
 #include "link/posix.h"
 
 namespace car {
@@ -18,6 +19,10 @@ struct Counters {
   std::atomic<uint64_t> calls{0};
   std::atomic<uint64_t> bytes{0};
 };
+
+size_t bytesOf(const Layout& tensor) {
+  return tensor.count * elementBytes(tensor.dtype);
+}
 
 std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options) {
   try {
@@ -110,6 +115,35 @@ struct Communicator::Impl {
     }
   }
 
+  /// Runs a collective call. `body` returns its route and its size.
+  template <class Body>
+  void call(Stream stream, const Body& body) {
+    const auto turn = takeTurn();
+    const auto current = turn.engine();
+    failOnError(*current, [&] {
+      try {
+        const auto [route, bytes] = body(*current);
+        Counters& counters = route == Route::kNccl ? nccl : custom;
+        ++counters.calls;
+        counters.bytes += bytes;
+      } catch (const std::logic_error&) {
+        current->setRefusals(++refusals, stream);
+        throw;
+      } catch (const std::bad_alloc&) {
+        throw Error("a call ran out of host memory");
+      }
+    });
+  }
+
+  template <class Check, class Run>
+  void callOnHost(Stream stream, const Check& check, const Run& run) {
+    call(stream, [&](Engine& current) {
+      std::optional<decltype(check())> checked;
+      Steps steps = current.stepsOnHost([&] { return signatureOf(checked.emplace(check()).spec); });
+      return std::pair(Route::kCustom, run(checked.value().call, steps));
+    });
+  }
+
   int rank = 0;
   Device device;
   Topology topology;
@@ -170,21 +204,44 @@ Device Communicator::device() const {
 
 void Communicator::allreduce(const TensorView& input, const TensorView& output,
                              const AllreduceOptions& options, Stream stream) {
-  const auto turn = impl_->takeTurn();
-  const auto engine = turn.engine();
-  Impl::failOnError(*engine, [&] {
-    try {
-      const Allreduce call = checkedAllreduce(input, output, options);
-      const Schedule chosen = schedule(impl_->topology, call.spec);
-      engine->allreduce(call, chosen, stream);
-      Counters& counters = chosen.route == Route::kNccl ? impl_->nccl : impl_->custom;
-      ++counters.calls;
-      counters.bytes += call.spec.count * elementBytes(call.spec.dtype);
-    } catch (const std::invalid_argument&) {
-      engine->setRefusals(++impl_->refusals, stream);
-      throw;
-    }
+  impl_->call(stream, [&](Engine& engine) {
+    const Allreduce call = checkedAllreduce(input, output, options);
+    const Schedule chosen = schedule(impl_->topology, call.spec);
+    engine.allreduce(call, chosen, stream);
+    return std::pair(chosen.route, bytesOf(call.output));
   });
+}
+
+void Communicator::embedding(const Shard& shard, const TensorView& indices,
+                             const TensorView& output, OutOfRange outOfRange, Stream stream) {
+  impl_->callOnHost(
+      stream, [&] { return checkedEmbedding(shard, indices, output, outOfRange); },
+      [](const Embedding& call, Steps& steps) {
+        lookUp(call, steps);
+        return bytesOf(call.output);
+      });
+}
+
+void Communicator::embeddingBags(std::span<const Shard> shards, const TensorView& indices,
+                                 const TensorView& offsets, const TensorView& output,
+                                 const BagOptions& options, Stream stream) {
+  impl_->callOnHost(
+      stream, [&] { return checkedBags(shards, indices, offsets, output, options, worldSize()); },
+      [](const EmbeddingBags& call, Steps& steps) {
+        lookUp(call, steps);
+        return bytesOf(call.output);
+      });
+}
+
+void Communicator::sparseAllreduce(const TensorView& indices, const TensorView& values,
+                                   int64_t tableRows, const SparseAllocator& allocate,
+                                   const SparseOptions& options, Stream stream) {
+  impl_->callOnHost(
+      stream, [&] { return checkedSparse(indices, values, tableRows, options); },
+      [&](const SparseAllreduce& call, Steps& steps) {
+        allreduceRows(call, allocate, steps);
+        return bytesOf(call.values);
+      });
 }
 
 Plan Communicator::explain(const TensorView& input, const AllreduceOptions& options) const {

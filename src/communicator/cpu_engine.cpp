@@ -24,15 +24,19 @@ class CpuEngine final : public Engine {
   size_t workspaceBytes() const override { return exchange_.workspaceBytes() + scratch_.size(); }
 
   void allreduce(const Allreduce& call, Schedule schedule, Stream /*stream*/) override {
-    Signature signature = signatureOf(call.spec);
-    signature.refusals = refusals_;
-    exchange_.announce(signature);
+    announce(signatureOf(call.spec));
     staged_.run(call, schedule.method, exchange_, compute_);
   }
 
   Mapping allocate(size_t bytes) override {
     HostMemory memory;
     return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes, refusals_);
+  }
+
+  Steps stepsOnHost(const std::function<Signature()>& check) override {
+    announce(check());
+    return {neighbours_->mesh.rank(), topology_.worldSize, exchange_, compute_,
+            Scratch::in(scratch_.data(), kScratchBytes)};
   }
 
   void setRefusals(uint64_t count, Stream /*stream*/) override { refusals_ = count; }
@@ -42,6 +46,11 @@ class CpuEngine final : public Engine {
   void stop(const std::string& reason) override { exchange_.stop(reason); }
 
  private:
+  void announce(Signature signature) {
+    signature.refusals = refusals_;
+    exchange_.announce(signature);
+  }
+
   Topology topology_;
   std::unique_ptr<Neighbours> neighbours_;
   ShmExchange exchange_;

@@ -53,6 +53,12 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     return site_.neighbours->userHeaps.allocate(site_.neighbours->mesh, memory, bytes, refusals_);
   }
 
+  Steps stepsOnHost(const std::function<Signature()>& /*check*/) override {
+    throw std::invalid_argument(
+        "table lookups and the sparse allreduce need tensors on the CPU, and a communicator from "
+        "mylib.init(device='cpu')");
+  }
+
   // The count lives on the GPU, so that replays of older graphs carry it too.
   void setRefusals(uint64_t count, Stream stream) override {
     const GpuScope scope(site_.gpu);

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "collective/chunks.h"
+#include "collective/steps.h"
 #include "link/neighbours.h"
 #include "plan/planner.h"
 
@@ -19,6 +19,10 @@ class Engine {
 
   virtual void allreduce(const Allreduce& call, Schedule schedule, Stream stream) = 0;
   virtual Mapping allocate(size_t bytes) = 0;
+
+  /// The steps of a call that works in host memory. `check` runs first, and returns what the call
+  /// is. Throws std::invalid_argument instead if the engine's tensors are not there.
+  virtual Steps stepsOnHost(const std::function<Signature()>& check) = 0;
 
   /// How many calls this rank has skipped. Later calls fail unless all ranks have the same count.
   virtual void setRefusals(uint64_t count, Stream stream) = 0;

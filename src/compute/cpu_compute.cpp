@@ -58,7 +58,7 @@ VectorLevel bestVectorLevel() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
     return VectorLevel::kAvx512;
   }
-  if (__builtin_cpu_supports("avx2")) {
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return VectorLevel::kAvx2;
   }
 #endif

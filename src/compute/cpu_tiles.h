@@ -53,12 +53,12 @@ template <class Body>
 
 #ifdef __x86_64__
 template <class Body>
-[[gnu::noinline, gnu::flatten, gnu::target("avx2")]] void withAvx2(const Body& body) {
+[[gnu::noinline, gnu::flatten, gnu::target("avx2,fma")]] void withAvx2(const Body& body) {
   body();
 }
 
 template <class Body>
-[[gnu::noinline, gnu::flatten, gnu::target("avx512f,avx512bw,avx512vl")]] void withAvx512(
+[[gnu::noinline, gnu::flatten, gnu::target("avx512f,avx512bw,avx512vl,fma")]] void withAvx512(
     const Body& body) {
   body();
 }

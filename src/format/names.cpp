@@ -1,6 +1,6 @@
 #include <array>
 
-#include "car/types.h"
+#include "car/tables.h"
 
 namespace car {
 namespace {
@@ -35,6 +35,18 @@ std::string_view name(Route route) {
 
 std::string_view name(Transport transport) {
   return pick(transport, std::array{"auto", "p2p", "nccl", "host"});
+}
+
+std::string_view name(TableFormat format) {
+  return pick(format, std::array{"dense", "fused8", "fused4", "fused2", "tbe8", "tbe4", "tbe2"});
+}
+
+std::string_view name(BagMode mode) {
+  return pick(mode, std::array{"sum", "mean"});
+}
+
+std::string_view name(OutOfRange outOfRange) {
+  return pick(outOfRange, std::array{"error", "zero"});
 }
 
 std::string_view name(DeviceType type) {

@@ -29,23 +29,47 @@ constexpr Field kAlgorithm{12, 2};
 constexpr Field kHasBias{14, 1};
 constexpr Field kCodec{15, 3};
 constexpr Field kBiasCount{20, 28};
+constexpr Field kDigest = kBiasCount;
 
-constexpr int kAllreduce = 1;
+std::string describeTables(const char* function, const char* digested, const Signature& signature) {
+  const uint64_t word = signature.options;
+  return concat(function, signature.count, ", dtype=", name(kDType.get<DType>(word)),
+                ", op=", name(kOp.get<ReduceOp>(word)), ", codec=", name(kCodec.get<Codec>(word)),
+                ", digest of ", digested, "=", kDigest.get<int>(word), ")");
+}
 
 }  // namespace
 
 Signature signatureOf(const AllreduceSpec& spec) {
-  return {.options = kOperator.put(kAllreduce) | kDType.put(spec.dtype) | kOp.put(spec.op) |
-                     kAlgorithm.put(spec.algorithm) | kHasBias.put(spec.biasCount > 0) |
-                     kCodec.put(spec.codec) | kBiasCount.put(spec.biasCount),
+  return {.options = kOperator.put(Operator::kAllreduce) | kDType.put(spec.dtype) |
+                     kOp.put(spec.op) | kAlgorithm.put(spec.algorithm) |
+                     kHasBias.put(spec.biasCount > 0) | kCodec.put(spec.codec) |
+                     kBiasCount.put(spec.biasCount),
+          .count = static_cast<uint64_t>(spec.count),
+          .refusals = 0};
+}
+
+Signature signatureOf(const TableSpec& spec) {
+  return {.options = kOperator.put(spec.kind) | kDType.put(spec.dtype) | kOp.put(spec.op) |
+                     kCodec.put(spec.codec) | kDigest.put(spec.digest),
           .count = static_cast<uint64_t>(spec.count),
           .refusals = 0};
 }
 
 std::string describe(const Signature& signature) {
   const uint64_t word = signature.options;
-  if (kOperator.get<int>(word) != kAllreduce) {
-    return "a communicator that had failed or was closed";
+  switch (kOperator.get<Operator>(word)) {
+    case Operator::kAllreduce:
+      break;
+    case Operator::kEmbedding:
+      return describeTables("embedding(size=", "table shape, options and indices", signature);
+    case Operator::kEmbeddingBags:
+      return describeTables("embedding_bags(size=", "table shapes, options, indices and offsets",
+                            signature);
+    case Operator::kSparseAllreduce:
+      return describeTables("sparse_allreduce(row size=", "num_rows and row shape", signature);
+    default:
+      return "a communicator that had failed or was closed";
   }
   return concat("allreduce(size=", signature.count, ", dtype=", name(kDType.get<DType>(word)),
                 ", op=", name(kOp.get<ReduceOp>(word)), ", codec=", name(kCodec.get<Codec>(word)),

@@ -20,6 +20,20 @@ struct AllreduceSpec {
   Codec codec = Codec::kNone;
 };
 
+enum class Operator : uint8_t { kNone, kAllreduce, kEmbedding, kEmbeddingBags, kSparseAllreduce };
+
+/// What all ranks share about a call on tables.
+struct TableSpec {
+  Operator kind = Operator::kNone;
+  /// Of the output, or of one of its rows if it is sparse.
+  int64_t count = 0;
+  DType dtype = DType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;
+  Codec codec = Codec::kNone;
+  /// Of all the rest.
+  uint64_t digest = 0;
+};
+
 /// Each word fits in 48 bits, which leaves room for a tag beside it.
 struct Signature {
   /// The operator and its options. 0 comes from a rank whose communicator has failed.
@@ -35,6 +49,7 @@ struct Signature {
 
 /// Leaves `refusals` at 0: the engines count those.
 Signature signatureOf(const AllreduceSpec& spec);
+Signature signatureOf(const TableSpec& spec);
 
 std::string describe(const Signature& signature);
 

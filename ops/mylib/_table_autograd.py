@@ -1,0 +1,170 @@
+"""Gradients of the table operators."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mylib import _torch_private
+from mylib._native import public
+from mylib._table_gradients import Table, dense_gradients, in_whole_batch, sparse_gradients
+from mylib._table_shapes import layout_of
+
+_library = torch.library.Library("mylib", "FRAGMENT")
+
+
+class Lookup(NamedTuple):
+    tables: Sequence[Table]
+    group_name: str
+    dims: Sequence[int] | None = None
+    """Of the tables, if there are several."""
+    include_last_offset: bool = True
+    scatter_world_size: int | None = None
+    one_loss: bool = False
+    """Whether the ranks hold the same loss, and not one each."""
+    sparse: bool = False
+
+
+class Differentiated(torch.autograd.Function):
+    """Gives gradients to the lookup that `run` makes. Without offsets, it is a plain one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        run: Callable[[], Tensor],
+        lookup: Lookup,
+        indices: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        *shards: Tensor,
+    ) -> Tensor:
+        ctx.lookup = lookup
+        if weights is None or not weights.requires_grad:
+            # Only their shapes matter, so they may change before the backward.
+            shards = tuple(shard.new_zeros(()).expand(shard.shape) for shard in shards)
+        ctx.save_for_backward(indices, offsets, weights, *shards)
+        return run()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        lookup: Lookup = ctx.lookup
+        indices, offsets, weights, *shards = ctx.saved_tensors
+        for_weights, *for_shards = ctx.needs_input_grad[4:]
+        if lookup.scatter_world_size is not None:
+            grad = in_whole_batch(grad, lookup.scatter_world_size, lookup.group_name)
+        if not lookup.one_loss:
+            grad = public.car_allreduce.default(grad, group_name=lookup.group_name)
+        if offsets is None:
+            indices = indices.reshape(-1)
+            grad = grad.reshape(indices.numel(), grad.shape[-1])
+            offsets = torch.arange(indices.numel() + 1, device=indices.device)
+        elif not lookup.include_last_offset:
+            offsets = torch.cat([offsets, offsets.new_full((1,), indices.numel())])
+
+        batch = grad.shape[0]
+        parts = [grad] if lookup.dims is None else grad.split(list(lookup.dims), 1)
+        shard_grads, weights_grads = [], []
+        for number, (table, shard) in enumerate(zip(lookup.tables, shards, strict=True)):
+            starts = offsets[number * batch : (number + 1) * batch + 1]
+            arguments = (parts[number], shard, indices, starts, weights)
+            if lookup.sparse and for_shards[number]:
+                rows, values, weights_grad = sparse_gradients(*arguments, table, for_weights)
+                shard_grad = torch.sparse_coo_tensor(
+                    rows[None], values.to(shard.dtype), shard.shape, check_invariants=False
+                )
+            else:
+                shard_grad, weights_grad = dense_gradients(
+                    *arguments, for_shards[number], for_weights, *table
+                )
+            shard_grads.append(shard_grad if for_shards[number] else None)
+            weights_grads.append(weights_grad)
+
+        total = None
+        if for_weights:
+            # A rank's weights reach only the rows that it has.
+            total = functools.reduce(torch.add, weights_grads).to(weights.dtype)
+            if lookup.one_loss:
+                total = public.car_allreduce.default(total, group_name=lookup.group_name)
+        return None, None, None, None, total, *shard_grads
+
+
+# Each takes an operator's arguments, and returns those of Differentiated after `run`.
+
+
+def _embedding(
+    shard: Tensor, indices: Tensor, row_offset: int, num_rows: int, **options: Any
+) -> tuple[Any, ...]:
+    lookup = Lookup([Table(row_offset, num_rows)], options.get("group_name", ""))
+    return lookup, indices, None, None, shard
+
+
+def _embedding_bag(
+    shard: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    row_offset: int,
+    num_rows: int,
+    weights: Tensor | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    format, mean = options.get("format", "dense"), options.get("mode") == "mean"
+    lookup = Lookup(
+        [Table(row_offset, num_rows, format, options.get("padding_idx"), mean)],
+        options.get("group_name", ""),
+        include_last_offset=options.get("include_last_offset", False),
+    )
+    return lookup, indices, offsets, weights, shard
+
+
+def _embedding_bags(
+    shards: Sequence[Tensor],
+    indices: Tensor,
+    offsets: Tensor,
+    row_offsets: Sequence[int],
+    num_rows: Sequence[int],
+    weights: Tensor | None = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    formats, dims = layout_of(shards, options)
+    mean = options.get("mode") == "mean"
+    lookup = Lookup(
+        [Table(*each, mean=mean) for each in zip(row_offsets, num_rows, formats, strict=False)],
+        options.get("group_name", ""),
+        dims,
+        scatter_world_size=options.get("scatter_world_size"),
+    )
+    return lookup, indices, offsets, weights, *shards
+
+
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], values: Tensor) -> Any:
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise RuntimeError("car_sparse_allreduce has no gradient; detach its values")
+
+
+def _register(op: Any, function: Any, describe: Callable[..., tuple[Any, ...]]) -> None:
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+        def run() -> Any:
+            return _torch_private.below_autograd(op, keys, args, options)
+
+        tensors = _torch_private.tensors_in(args)
+        if _torch_private.has_tangent(*tensors):
+            raise NotImplementedError(f"{op} has no forward-mode gradient")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return function.apply(run, *describe(*args, **options))
+        return run()
+
+    _library.impl(op, kernel, "Autograd", with_keyset=True)
+
+
+_register(public.car_embedding.default, Differentiated, _embedding)
+_register(public.car_embedding_bag.default, Differentiated, _embedding_bag)
+_register(public.car_embedding_bags.default, Differentiated, _embedding_bags)
+_register(public.car_sparse_allreduce.default, _WithoutGradient, lambda *args, **_: args[1:2])

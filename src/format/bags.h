@@ -1,0 +1,83 @@
+// The jagged layout of a batch of bags: indices, and offsets into them, table by table.
+#pragma once
+
+#include <optional>
+
+#include "format/element.h"
+#include "format/layout.h"
+
+namespace car {
+
+/// Reads a tensor of any layout, element by element.
+class Elements {
+ public:
+  explicit Elements(const Layout& layout) : layout_(layout), flat_(layout.isFlat()) {}
+
+  CAR_INLINE int64_t size() const { return layout_.count; }
+
+  /// Of an int32 or int64 tensor.
+  CAR_INLINE int64_t operator[](int64_t i) const {
+    return layout_.dtype == DType::kInt32 ? at<int32_t, uint32_t>(i) : at<int64_t, uint64_t>(i);
+  }
+
+  /// Calls `body(i, (*this)[i])` over a range.
+  template <class Body>
+  CAR_INLINE void forEach(int64_t begin, int64_t end, const Body& body) const {
+    const auto over = [&](const auto& integers) {
+      for (int64_t i = begin; i < end; ++i) {
+        body(i, integers[i]);
+      }
+    };
+    if (!flat_) {
+      over(*this);
+    } else if (layout_.dtype == DType::kInt32) {
+      over(reinterpret_cast<const int32_t*>(layout_.data));
+    } else {
+      over(reinterpret_cast<const int64_t*>(layout_.data));
+    }
+  }
+
+  /// Of a floating one.
+  CAR_INLINE double number(int64_t i) const {
+    if (layout_.dtype == DType::kFloat32) {
+      return at<float, uint32_t>(i);
+    }
+    if (layout_.dtype == DType::kFloat64) {
+      return at<double, uint64_t>(i);
+    }
+    return layout_.dtype == DType::kFloat16 ? widen(at<Float16, uint16_t>(i))
+                                            : widen(at<BFloat16, uint16_t>(i));
+  }
+
+ private:
+  template <class T, class Bits>
+  CAR_INLINE T at(int64_t i) const {
+    return flat_ ? reinterpret_cast<const T*>(layout_.data)[i]
+                 : bitCast<T>(layout_.read<Bits>(layout_.offsetOf(i)));
+  }
+
+  Layout layout_;
+  bool flat_;
+};
+
+/// Bag `table * batch + sample` has the indices from its `start` up to the next one's.
+struct Bags {
+  Elements indices;
+  Elements offsets;
+  std::optional<Elements> weights;
+  int64_t batch;
+  std::optional<int64_t> padding;
+
+  int64_t start(int64_t bag) const { return bag < offsets.size() ? offsets[bag] : indices.size(); }
+
+  /// What a mean divides by.
+  int64_t sizeOf(int64_t bag) const {
+    int64_t size = start(bag + 1) - start(bag);
+    for (int64_t i = start(bag); padding && i < start(bag + 1); ++i) {
+      size -= indices[i] == padding ? 1 : 0;
+    }
+    return size;
+  }
+};
+
+}  // namespace car

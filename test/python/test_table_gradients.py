@@ -1,0 +1,126 @@
+"""The table operators under autograd and torch.compile. Each rank's output is its own."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+from mylib.testing import on_ranks
+from reference import allreduce, inputs
+from reference_tables import (
+    FORMATS,
+    embedding,
+    embedding_bag,
+    embedding_bags,
+    join,
+    make_bags,
+    make_table,
+    on_cpu,
+    pooled,
+    seeded,
+    shard_of,
+    sparse_allreduce,
+)
+
+close = functools.partial(assert_close, rtol=1e-4, atol=1e-3)
+
+
+def leaves(*tensors):
+    return [x.detach().clone().requires_grad_(x.is_floating_point()) for x in tensors]
+
+
+@on_ranks(3)
+def test_embedding(ctx):
+    on_cpu(ctx)
+    (table,) = leaves(make_table(7, 5)[0])
+    indices, grads = torch.randint(7, (4, 6), **seeded(1)), inputs(ctx, (4, 6, 5))
+    table[indices].backward(sum(grads))
+    shard, begin = shard_of(ctx, table.detach())
+    embedding(shard.requires_grad_(), indices, begin, 7).backward(grads[ctx.rank])
+    close(shard.grad, shard_of(ctx, table.grad)[0])
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        embedding(forward_ad.make_dual(shard, shard.detach()), indices, begin, 7)
+
+
+@on_ranks(3)
+def test_bags_and_their_weights(ctx):
+    on_cpu(ctx)
+    indices, offsets = make_bags(30, 20)
+    grads = inputs(ctx, (30, 8))
+    kinds = [*((format, "sum") for format in FORMATS), ("dense", "mean")]
+    for (format, mode), padding in itertools.product(kinds, [None, -3]):
+        stored, values, options = make_table(20, 8, format)
+        shard, begin = shard_of(ctx, stored)
+        table, shard, theirs, ours = leaves(
+            values, shard, *[torch.randn(len(indices), **seeded(2))] * 2
+        )
+        theirs, ours = (theirs, ours) if mode == "sum" else (None, None)
+        common = {"mode": mode, "padding_idx": padding}
+        pooled(table, indices, offsets, theirs, **common).backward(sum(grads))
+        result = embedding_bag(
+            shard, indices.int(), offsets[:-1].int(), begin, 20, ours, **common, **options
+        )
+        result.backward(grads[ctx.rank])
+        if format == "dense":
+            close(shard.grad, shard_of(ctx, table.grad)[0])
+        if mode == "sum":
+            close(ours.grad, theirs.grad * ((indices >= begin) & (indices < begin + len(shard))))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@on_ranks(2, timeout=600)
+def test_many_tables_scattered(ctx, compiled):
+    on_cpu(ctx)
+    rows, dims, formats = [9, 30, 17], [4, 12, 8], ["dense", "tbe4", "dense"]
+    made = [
+        make_table(*each, seed=i) for i, each in enumerate(zip(rows, dims, formats, strict=True))
+    ]
+    shards, begins = zip(*(shard_of(ctx, stored) for stored, _, _ in made), strict=True)
+    options = {"formats": formats, "embedding_dims": dims, "scatter_world_size": 2}
+
+    def lookup(shards, indices, offsets, weights):
+        return 2 * embedding_bags(shards, indices, offsets, begins, rows, weights, **options)
+
+    torch._dynamo.reset()
+    function = torch.compile(lookup, fullgraph=True) if compiled else lookup
+    for batch in (6, 14):
+        bags = [make_bags(batch, count, seed=count) for count in rows]
+        indices, offsets = join(bags)
+        theirs, ours = leaves(*[torch.randn(len(indices), **seeded(2))] * 2)
+        tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards)
+        parts = zip(tables, bags, theirs.split([len(bag[0]) for bag in bags]), strict=True)
+        expected = 2 * torch.cat([pooled(table, *bag, w) for table, bag, w in parts], 1)
+        grads = inputs(ctx, (batch // 2, sum(dims)))
+        expected.backward(torch.cat(grads))
+        result = function(own, indices, offsets, ours)
+        result.backward(grads[ctx.rank])
+        close(result, expected.chunk(2)[ctx.rank])
+        close([own[i].grad for i in (0, 2)], [shard_of(ctx, tables[i].grad)[0] for i in (0, 2)])
+        close(allreduce(ours.grad), theirs.grad)
+
+
+def tangle(shard, indices, begin, rank):
+    """The ranks use different results."""
+    rows = embedding(shard, indices, begin, 20)
+    found, sums = sparse_allreduce(indices + rank, rows, 21)
+    bags = embedding_bag(shard, indices, torch.arange(2), begin, 20, out_dtype=torch.float64)
+    total = allreduce(shard[:1, :3] * 0 + 1)
+    again = embedding(shard, indices, begin, 20)
+    return (total, again, found) if rank == 0 else (bags, sums * 2)
+
+
+@on_ranks(2, timeout=600)
+def test_compiled_calls_keep_their_order(ctx):
+    comm = on_cpu(ctx)
+    torch._dynamo.reset()
+    shard, begin = shard_of(ctx, make_table(20, 8)[0])
+    compiled = torch.compile(tangle, fullgraph=True, dynamic=True)
+    for count in (5, 11):
+        indices = torch.randint(20, (count,), **seeded(count))
+        expected = tangle(shard, indices, begin, ctx.rank)
+        before = comm.stats()["calls"]["custom"]
+        assert_close(compiled(shard, indices, begin, ctx.rank), expected, rtol=0, atol=0)
+        assert comm.stats()["calls"]["custom"] - before == 5
