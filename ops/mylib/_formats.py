@@ -1,5 +1,7 @@
 """The formats of quantized tables."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,8 +25,8 @@ def row_bytes(format: str, embedding_dim: int) -> int:
     return scale_bytes + (embedding_dim + in_byte - 1) // in_byte
 
 
-def dim_of(shard: Tensor, format: str, embedding_dim: int | None) -> int:
-    """How many values a row stands for, if it is a valid one."""
+def dim_of(shard: Tensor, format: str, embedding_dim: int | None) -> Any:
+    """How many values a row stands for, if it is a valid one. It may be symbolic."""
     if embedding_dim is not None:
         return max(embedding_dim, 0)
     columns = shard.shape[-1] if shard.dim() > 0 else 0
