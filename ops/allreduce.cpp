@@ -5,7 +5,7 @@
 #include "arguments.h"
 #include "interrupts.h"
 #include "kernel.h"
-#include "registry.h"
+#include "target.h"
 
 namespace mylib {
 namespace {
@@ -13,17 +13,15 @@ namespace {
 // Returns the output, unless it is in place.
 std::optional<Tensor> run(const StableIValue* stack, bool inPlace) {
   AllreduceArguments arguments(stack);
-  const Text groupName(stack[AllreduceArguments::kCount]);
   const Tensor& input = arguments.input;
-  const auto communicator = registry::byName(groupName.view(), input.device());
-  const car::Device device = communicator->device();
-  car::Stream stream = currentStream(device);
+  const Target target(Text(stack[AllreduceArguments::kCount]), input);
+  const car::Device device = target.device;
 
   std::optional<Tensor> output;
   car::TensorView from;
   car::TensorView to;
   car::AllreduceOptions options;
-  try {
+  target.prepare([&] {
     from = inPlace ? input.mutableView("input", device) : input.view("input", device);
     options = arguments.options(device);
     to = inPlace ? from : output.emplace(input.emptyLike()).mutableView("output", device);
@@ -31,11 +29,8 @@ std::optional<Tensor> run(const StableIValue* stack, bool inPlace) {
       arguments.bias = arguments.bias->clone();
       options = arguments.options(device);
     }
-  } catch (const std::exception&) {
-    communicator->refuse(stream);
-    throw;
-  }
-  untilInterrupted([&] { communicator->allreduce(from, to, options, stream); });
+  });
+  untilInterrupted([&] { target.communicator->allreduce(from, to, options, target.stream); });
   return output;
 }
 

@@ -126,11 +126,11 @@ car::TensorView Tensor::view(const char* argument, car::Device device) const {
                                 " has a dtype that is not supported; mylib takes float32, "
                                 "float16, bfloat16, float64, int32 or int64");
   }
-  const auto dims = static_cast<size_t>(get(aoti_torch_get_dim, tensor));
-  return {const_cast<void*>(get(torch_get_const_data_ptr, tensor)),
+  const auto shape = sizes();
+  return {const_cast<void*>(data()),
           *dtype,
-          {get(aoti_torch_get_sizes, tensor), dims},
-          {get(aoti_torch_get_strides, tensor), dims}};
+          shape,
+          {get(aoti_torch_get_strides, tensor), shape.size()}};
 }
 
 car::TensorView Tensor::mutableView(const char* argument, car::Device device) const {

@@ -7,34 +7,10 @@
 #include "arguments.h"
 #include "interrupts.h"
 #include "kernel.h"
-#include "registry.h"
+#include "target.h"
 
 namespace mylib {
 namespace {
-
-// The communicator that a call has reached.
-class Target {
- public:
-  Target(const Text& groupName, const Tensor& first)
-      : communicator(registry::byName(groupName.view(), first.device())),
-        device(communicator->device()),
-        stream(currentStream(device)) {}
-
-  /// Returns what `convert` does. If that throws, the call counts as refused.
-  template <class Convert>
-  auto prepare(const Convert& convert) const {
-    try {
-      return convert();
-    } catch (const std::exception&) {
-      communicator->refuse(stream);
-      throw;
-    }
-  }
-
-  registry::Communicator communicator;
-  car::Device device;
-  car::Stream stream;
-};
 
 struct TableArguments {
   const Tensor& shard;

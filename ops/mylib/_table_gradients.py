@@ -19,6 +19,10 @@ class Table(NamedTuple):
     mean: bool = False
 
 
+def _summed_in(grad: Tensor, shard: Tensor) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(grad.dtype, shard.dtype), torch.float32)
+
+
 def sparse_gradients(
     grad: Tensor,
     shard: Tensor,
@@ -43,7 +47,7 @@ def sparse_gradients(
     own = counted & (chosen >= table.row_offset) & (chosen < end)
     rows, places = chosen[own] - table.row_offset, places[own]
 
-    wide = torch.promote_types(torch.promote_types(grad.dtype, shard.dtype), torch.float32)
+    wide = _summed_in(grad, shard)
     values = grad[bags[own]].to(wide)
     weights_grad = values.new_zeros(len(indices) if for_weights else 0)
     if for_weights:
@@ -94,7 +98,7 @@ def _fake_gradients(
     for_weights: bool,
     *table: object,
 ) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(torch.promote_types(grad.dtype, shard.dtype), torch.float32)
+    wide = _summed_in(grad, shard)
     return (
         shard.new_empty(shard.shape if for_shard else 0),
         grad.new_empty(indices.numel() if for_weights else 0, dtype=wide),

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves
 
 
 def below_autograd(op: Any, keys: Any, args: Sequence[Any], options: Any) -> Any:
@@ -19,7 +18,9 @@ def below_autograd(op: Any, keys: Any, args: Sequence[Any], options: Any) -> Any
 
 
 def tensors_in(args: Sequence[Any]) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    """Of an operator's arguments, whose lists do not nest."""
+    items = (item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg]))
+    return [item for item in items if isinstance(item, Tensor)]
 
 
 def has_tangent(*tensors: Tensor | None) -> bool:

@@ -2,8 +2,7 @@
 //
 // 1. Each rank sums its repeats, and all ranks learn which rows each has.
 // 2. Where those differ, each rank sends its rows to all. Where they overlap enough, an allreduce
-// of
-//    all touched rows sends less. Both give the same bits.
+//    of all touched rows sends less. Both give the same bits.
 #pragma once
 
 #include "car/tables.h"

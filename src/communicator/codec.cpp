@@ -1,9 +1,9 @@
 #include "car/codec.h"
 
+#include "communicator/arguments.h"
 #include "communicator/engine.h"
 #include "compute/cpu_compute.h"
 #include "format/codec.h"
-#include "format/text.h"
 
 namespace car {
 namespace {
@@ -17,15 +17,14 @@ void forEachPart(Device device, Codec codec, const TensorView& view, const char*
                  const void* codes, Stream stream, const Body& body) {
   const Layout tensor(view, argument);
   if (!isFloating(tensor.dtype)) {
-    throw std::invalid_argument(
-        concat("a codec needs a floating dtype, and ", argument, " is ", name(tensor.dtype)));
+    refuse("a codec needs a floating dtype, and ", argument, " is ", name(tensor.dtype));
   }
   if (!tensor.isFlat(kVectorBytes)) {
-    throw std::invalid_argument(concat(argument, " must be dense, and aligned to 16 bytes"));
+    refuse(argument, " must be dense, and aligned to 16 bytes");
   }
   if (encodedBytes(codec, tensor.count) > 0 &&
       (codes == nullptr || reinterpret_cast<uintptr_t>(codes) % kVectorBytes != 0)) {
-    throw std::invalid_argument("codes must point to memory that is aligned to 16 bytes");
+    refuse("codes must point to memory that is aligned to 16 bytes");
   }
   const auto parts = [&](Compute& compute) {
     for (int64_t begin = 0; begin < tensor.count; begin += kElementsAtOnce) {
@@ -45,7 +44,7 @@ void forEachPart(Device device, Codec codec, const TensorView& view, const char*
 
 size_t encodedBytes(Codec codec, int64_t count) {
   if (count < 0 || count >> kCountBits != 0) {
-    throw std::invalid_argument(concat("count must be from 0 to 2^48 - 1, not ", count));
+    refuse("count must be from 0 to 2^48 - 1, not ", count);
   }
   return codeBytes(codec, count);
 }

@@ -96,12 +96,11 @@ void CpuCompute::encode(Codec codec, DType dtype, const std::byte* input, std::b
 void CpuCompute::reduceCodes(Codec codec, std::span<const std::byte* const> sources,
                              std::byte* codes, int64_t count, const Reduction& reduction) {
   visit(codec, [&]<class Block>(std::type_identity<Block> /*type*/) {
-    const auto inType = [&]<class A>(A /*type*/) {
+    visitWide(reduction.dtype, [&]<class A>(A /*type*/) {
       vectorized(level_, [&] {
         reduceTiles<Block, A>(sources, reinterpret_cast<Block*>(codes), count, reduction.op);
       });
-    };
-    reduction.dtype == DType::kFloat64 ? inType(double{}) : inType(float{});
+    });
   });
 }
 

@@ -173,9 +173,20 @@ Table compacted(const Table& table, Picks& picks, std::vector<std::byte>& copies
           0,         count,         count};
 }
 
-template <class Visitor>
-void visitWide(DType dtype, const Visitor& visitor) {
-  dtype == DType::kFloat64 ? visitor(double{}) : visitor(float{});
+template <class Reader, class T>
+void convertRows(const RowFormat& format, std::span<const std::byte* const> rows,
+                 T* __restrict values) {
+  for (const std::byte* row : rows) {
+    if (row == nullptr) {
+      std::fill_n(values, format.dim, T{});
+    } else {
+      const Reader reader(format, row);
+      forEachColumn<Reader::kInUnit>(format.dim, [&](int64_t i, int64_t unit, int place) {
+        values[i] = rounded<T>(reader(unit, place));
+      });
+    }
+    values += format.dim;
+  }
 }
 
 }  // namespace
@@ -190,27 +201,19 @@ void copyRow(const Table& table, int64_t index, std::byte* to) {
 
 void unpackRows(VectorLevel level, const RowFormat& format, std::span<const std::byte* const> rows,
                 DType dtype, std::byte* output) {
-  const size_t bytes = format.dim * elementBytes(dtype);
-  for (const std::byte* row : rows) {
-    if (row == nullptr) {
-      std::fill_n(output, bytes, std::byte{0});
-    } else if (format.bits() == 0 && format.dtype == dtype) {
-      std::copy_n(row, bytes, output);
-    } else {
-      visitFloating(dtype, [&]<class T>(T /*type*/) {
-        visitReader(format, [&]<class Reader>(std::type_identity<Reader> /*type*/) {
-          vectorized(level, [&] {
-            const Reader reader(format, row);
-            T* __restrict values = reinterpret_cast<T*>(output);
-            forEachColumn<Reader::kInUnit>(format.dim, [&](int64_t i, int64_t unit, int place) {
-              values[i] = rounded<T>(reader(unit, place));
-            });
-          });
-        });
-      });
+  if (format.bits() == 0 && format.dtype == dtype) {
+    const size_t bytes = format.bytes();
+    for (const std::byte* row : rows) {
+      output = row == nullptr ? std::fill_n(output, bytes, std::byte{0})
+                              : std::copy_n(row, bytes, output);
     }
-    output += bytes;
+    return;
   }
+  visitFloating(dtype, [&]<class T>(T /*type*/) {
+    visitReader(format, [&]<class Reader>(std::type_identity<Reader> /*type*/) {
+      vectorized(level, [&] { convertRows<Reader>(format, rows, reinterpret_cast<T*>(output)); });
+    });
+  });
 }
 
 void poolOwnRows(VectorLevel level, const Table& table, int64_t number, const Bags& bags,
