@@ -46,9 +46,12 @@ NcclLink::NcclLink(Bootstrap& bootstrap, bool mayLoad) : patience_(bootstrap.pat
   }
 }
 
-// Unlike aborting, destroying lets the last sends reach the peers.
+// Unlike aborting, destroying lets the last sends reach the peers. Either is waited for, since NCCL
+// frees its memory in a thread of its own, which would break a capture that has begun meanwhile.
 NcclLink::~NcclLink() {
-  if (comm_ != nullptr) {
+  if (aborted_.valid()) {
+    aborted_.wait_for(kTeardownPatience);
+  } else if (comm_ != nullptr) {
     runInBackground(
         [destroy = api_.commDestroy, comm = comm_] {
           const BesideCapture besideCapture;

@@ -80,6 +80,18 @@ def test_replays_are_right_until_close(ctx, route):
 
 
 @needs_gpu
+@on_ranks(2)
+def test_an_aborted_nccl_breaks_no_capture_after_close(ctx):
+    with connect(ctx, "nccl", timeout=30) as comm:
+        after_one_right_call(comm, "push")
+        error_of(comm, prepare(comm, "push", more=ctx.rank)[0])
+    call, expected = prepare(ctx.comm, "push")
+    graph, result = capture(lambda: time.sleep(2) or call())
+    graph.replay()
+    assert torch.equal(result, expected)
+
+
+@needs_gpu
 @pytest.mark.parametrize("difference", ["dtype", "refusals"])
 @on_ranks(3)
 def test_across_hosts_no_call_succeeds_unless_all_confirm_it(ctx, difference):
