@@ -1,5 +1,6 @@
 """Collectives and messages on each of a GPU's routes."""
 
+import functools
 import itertools
 import time
 
@@ -129,7 +130,11 @@ def test_a_receive_takes_no_other_message(ctx, route, difference):
             if difference == "refusal":
                 with pytest.raises(ValueError, match="peer"):
                     send(x, 2, **DOOMED)
-            send(other.get(difference, x), 1, **DOOMED)
+            call = functools.partial(send, other.get(difference, x), 1, **DOOMED)
+            if route == "default":
+                assert "disagree" in error_of(comm, call)
+            else:
+                call()
         else:
             error = error_of(comm, lambda: recv_(x, 0, **DOOMED) or x)
             assert "disagree" in error or (route != "default" and difference.endswith("er"))
