@@ -64,12 +64,15 @@ __device__ __forceinline__ bool openSources(Step& step, const Group& group,
   return ok;
 }
 
+/// What a block has done before the closing barrier, as far as its peers care.
+enum class Done : bool { kReads, kReadsAndWrites };
+
 /// The closing barrier: no rank overwrites an input that a peer is still reading.
-__device__ __forceinline__ bool closeSources(Step& step) {
+__device__ __forceinline__ bool closeSources(Step& step, Done done = Done::kReadsAndWrites) {
   const int rank = static_cast<int>(threadIdx.x);
   __syncthreads();
   if (step.isPeer(rank)) {
-    step.arrive(rank, Barrier::kClosing);
+    done == Done::kReads ? step.arriveAfterReads(rank) : step.arrive(rank, Barrier::kClosing);
     step.awaitArrival(rank, Barrier::kClosing);
   }
   const bool ok = step.syncBlock();

@@ -2,6 +2,8 @@
 // docs/protocol.md gives the argument for its ordering.
 #pragma once
 
+#include <algorithm>
+
 #include "compute/launch.cuh"
 #include "exchange/giving_up.cuh"
 
@@ -12,9 +14,7 @@ enum class Barrier : uint8_t { kOpening, kClosing };
 class Step {
  public:
   __device__ explicit Step(const Group& group)
-      : group_(group),
-        number_(group.state->steps[blockIdx.x] + 1),
-        ok_(loadRelaxed(&group.state->failed) == 0) {}
+      : Step(group, loadRelaxed(reinterpret_cast<const Vector*>(&group.state->failed))) {}
 
   __device__ uint64_t number() const { return number_; }
 
@@ -63,7 +63,7 @@ class Step {
 
   /// `signature` as this rank's header has it.
   __device__ Signature signedWithRefusals(Signature signature) const {
-    signature.refusals = loadRelaxed(&group_.state->refusals);
+    signature.refusals = refusals_;
     return signature;
   }
 
@@ -141,6 +141,15 @@ class Step {
     }
   }
 
+  /// `arrive` at the closing barrier, for a block that has nothing to release but loads whose
+  /// values it has used. It saves the fence.
+  __device__ void arriveAfterReads(int peer) const {
+    stall(Point::kFlag);
+    if (ok_) {
+      storeRelaxed(flagAt(peer, group_.rank, Barrier::kClosing), number_);
+    }
+  }
+
   __device__ void awaitArrival(int peer, Barrier barrier) {
     const uint64_t* flag = flagAt(group_.rank, peer, barrier);
     if (keeps(barrier == Barrier::kOpening ? Guard::kOpeningFlag : Guard::kClosingFlag)) {
@@ -201,6 +210,13 @@ class Step {
 
  private:
   static constexpr uint32_t kPollsBetweenLooks = 1024;
+
+  // All that a header needs is loaded at once: a second load would delay every small call.
+  __device__ Step(const Group& group, Vector failedAndRefusals)
+      : group_(group),
+        number_(group.state->steps[blockIdx.x] + 1),
+        refusals_(failedAndRefusals.high),
+        ok_(failedAndRefusals.low == 0) {}
 
   struct Fill {
     __device__ void operator()() const {
@@ -270,10 +286,22 @@ class Step {
 
   const Group& group_;
   uint64_t number_;
+  uint64_t refusals_;
   bool ok_;
 };
 
 inline constexpr int kMinThreads = 128;
 static_assert(kMinThreads >= kMaxBlocks, "finish needs a thread for each copy of the step");
+
+/// Latency decides, so the vectors are spread over many small blocks before any block grows. The
+/// first `spared` blocks get none.
+inline Launch spreadLaunch(const Group& group, uint32_t vectors, Stream stream,
+                           uint32_t spared = 0) {
+  const uint32_t workers = group.maxBlocks - spared;
+  const uint32_t threads =
+      std::clamp<uint32_t>(roundUp(divideUp(vectors, workers), 32U), kMinThreads, kMaxThreads);
+  return {std::max(spared + std::min(workers, divideUp(vectors, threads)), 1U), threads, stream,
+          group.dependentLaunch};
+}
 
 }  // namespace car

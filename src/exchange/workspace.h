@@ -91,7 +91,8 @@ struct alignas(4096) State {
 
   /// The last step that has ended. Each block has a copy, so that none waits for another.
   uint64_t steps[kMaxBlocks];
-  uint64_t failed;
+  /// These two are read as one vector.
+  alignas(kVectorBytes) uint64_t failed;
   uint64_t refusals;
   /// The last step in which a block took on filling the output.
   uint64_t poisoned;

@@ -1,8 +1,6 @@
 // What the pulling kernels share.
 #pragma once
 
-#include <algorithm>
-
 #include "exchange/sources.cuh"
 #include "fused/epilogue.cuh"
 
@@ -10,11 +8,6 @@ namespace car {
 
 /// Threads keep this many vectors in flight, which hides the link's latency.
 inline constexpr int kLoadsInFlight = 8;
-
-inline Launch pullLaunch(const Group& group, uint32_t vectors, Stream stream) {
-  return {std::clamp<uint32_t>(divideUp<uint32_t>(vectors, kMaxThreads), 1, group.maxBlocks),
-          kMaxThreads, stream, group.dependentLaunch};
-}
 
 /// Reduces and keeps this thread's share of the vectors in [begin, end). `publish(index,
 /// result)` sees each first.

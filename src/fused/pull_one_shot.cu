@@ -19,7 +19,7 @@ __global__ __launch_bounds__(kMaxThreads,
   const LocalSpan input(task.input, task.bytes);
   const StoreSums<T> epilogue(group, task, {});
 
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, task, offer);
   Step step(group);
   step.stall(Point::kSend);
   if (offer.staged && step.ok()) {
@@ -28,7 +28,7 @@ __global__ __launch_bounds__(kMaxThreads,
   if (openSources(step, group, task.signature, offer, sources)) {
     reduceSources<kCapacity>(sources, group.worldSize, epilogue, 0, input.vectors(),
                              [](uint32_t /*i*/, Vector /*result*/) {});
-    closeSources(step);
+    closeSources(step, Done::kReads);
   }
   epilogue.finish(step);
 }
@@ -46,7 +46,7 @@ struct Family {
 
 void pullOneShot(const Group& group, const FusedTask& task, const Offer& offer, Stream stream) {
   launch(instanceFor<Family>(task.reduction.dtype, group.worldSize),
-         pullLaunch(group, divideUp<uint32_t>(task.bytes, kVectorBytes), stream), group, task,
+         spreadLaunch(group, divideUp<uint32_t>(task.bytes, kVectorBytes), stream), group, task,
          offer);
 }
 

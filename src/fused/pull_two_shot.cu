@@ -20,7 +20,7 @@ struct Family {
 void pullTwoShot(const Group& group, FusedTask task, const Offer& offer, Stream stream) {
   task.slice = sliceVectors(task.bytes, group.worldSize);
   launch(instanceFor<Family>(task.reduction.dtype, group.worldSize),
-         pullLaunch(group, task.slice, stream), group, task,
+         spreadLaunch(group, task.slice, stream), group, task,
          withOwnSliceInPlace(offer, group, task), {});
 }
 

@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kMaxThreads, Epilogue::kIsLight ? 2 : 1) void pullT
   const uint32_t end = min(begin + task.slice, input.vectors());
   Epilogue epilogue(group, task, ending);
 
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, task, offer, ending);
   epilogue.open();
   Step step(group);
   step.stall(Point::kSend);

@@ -4,26 +4,31 @@
 // which the peer sent after emptying the slots of the step before. So those are free for the next.
 #pragma once
 
-#include <algorithm>
-
 #include "exchange/sentinel.cuh"
 #include "fused/epilogue.cuh"
 
 namespace car {
 
-/// Block 0 is for the headers. Latency decides, so the vectors are spread over many small blocks
-/// before any block grows.
+/// Block 0 has only the headers, if the others can take all vectors at once.
+CAR_INLINE uint32_t sparedBlocks(const Group& group, uint32_t vectors) {
+  return vectors <= (group.maxBlocks - 1) * kMaxThreads ? 1 : 0;
+}
+
 inline Launch pushLaunch(const Group& group, uint32_t vectors, Stream stream) {
-  const uint32_t workers = group.maxBlocks - 1;
-  const uint32_t threads =
-      std::clamp<uint32_t>(roundUp(divideUp(vectors, workers), 32U), kMinThreads, kMaxThreads);
-  return {1 + std::min(workers, divideUp(vectors, threads)), threads, stream,
-          group.dependentLaunch};
+  return spreadLaunch(group, vectors, stream, sparedBlocks(group, vectors));
 }
 
 /// Whether a thread has more than one vector.
-inline bool isLong(const Launch& how, uint32_t vectors) {
-  return vectors > (how.blocks - 1) * how.threads;
+inline bool isLong(const Group& group, uint32_t vectors) {
+  return vectors > group.maxBlocks * kMaxThreads;
+}
+
+/// In an allreduce the other blocks hear from all peers, so the headers need not delay the next
+/// kernel's start.
+__device__ inline void leaveAdmissionToOthers() {
+  if (blockIdx.x == 0 && gridDim.x > 1) {
+    admitNextKernel();
+  }
 }
 
 /// Vector `i` of this step's set of slots.

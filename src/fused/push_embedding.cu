@@ -170,7 +170,7 @@ __global__ __launch_bounds__(kMaxThreads, kBatch == 1 ? 2 : 1) void pushEmbeddin
   const uint32_t warps = (threadsInGrid() - blockDim.x) / kWarp;
   const uint32_t warp = (threadInGrid() - blockDim.x) / kWarp;
 
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, call, task, strips);
   // The first loads come before the step, so that the loads of both overlap.
   if (blockIdx.x == 0) {
     const int64_t index = task.indices[smaller<int64_t>(threadIdx.x, task.indices.count - 1)];
@@ -214,10 +214,10 @@ bool canPush(const EmbeddingTask& task) {
 void pushEmbedding(const Group& group, const LookupCall& call, const EmbeddingTask& task,
                    Stream stream) {
   const uint32_t threads = Strips::of(task, 1).count * kWarp;
-  const int batch = isLong(pushLaunch(group, threads, stream), threads) ? kLongBatch : 1;
+  const int batch = sparedBlocks(group, threads) == 0 ? kLongBatch : 1;
   const Strips strips = Strips::of(task, batch);
   launch(batch == 1 ? pushEmbeddingKernel<1> : pushEmbeddingKernel<kLongBatch>,
-         pushLaunch(group, strips.count * kWarp, stream), group, call, task, strips);
+         spreadLaunch(group, strips.count * kWarp, stream, 1), group, call, task, strips);
 }
 
 void loadPushEmbedding() {

@@ -1,7 +1,7 @@
 // Small parts are pushed: one crossing of the link, and no barrier.
 //
-// 1. Each thread writes its vectors of each peer's part to this rank's slot in that peer's heap.
-// 2. It polls its own heap's slots for the peers' vectors, and stores or reduces them.
+// 1. Each rank writes each peer's part to its slot in that peer's heap.
+// 2. It polls its own heap's slots for the peers' parts, and stores or reduces them.
 //
 // A move keeps every bit, but a word of all ones cannot be pushed. It travels without its top bit,
 // and a vector with a word like that has its top bits follow in a second slot.
@@ -32,109 +32,125 @@ struct Reducer {
   const Reduction& reduction;
 };
 
-// One thread's work on vector `index` of each part.
+// A vector of the part for a rank, or from it.
+struct Item {
+  int rank;
+  uint32_t index;
+};
+
+// Latency decides, so a thread has one rank's vector and not every rank's. A warp has one rank.
+struct Items {
+  static Items of(const MoveTask& task, int parts) {
+    const uint32_t each = roundUp<uint32_t>(larger(task.longest, 1U), kWarp);
+    return {each, each * parts};
+  }
+
+  // Ranks start at different peers, and end with themselves.
+  __device__ Item at(const Group& group, uint32_t number) const {
+    const int next = group.rank + 1 + static_cast<int>(number / inPart);
+    return {next < group.worldSize ? next : next - group.worldSize, number % inPart};
+  }
+
+  uint32_t inPart;
+  uint32_t count;
+};
+
 template <class T, int kCapacity>
 class Pusher {
  public:
-  __device__ Pusher(Step& step, const Group& group, const MoveTask& task, uint32_t index)
-      : step_(step), group_(group), task_(task), index_(index) {}
+  __device__ Pusher(Step& step, const Group& group, const MoveTask& task)
+      : step_(step), group_(group), task_(task) {}
 
-  __device__ __forceinline__ void send() const {
-    Vector values[kCapacity];
-    forEachRank([&](int peer) { values[peer] = loadFrom(task_.sent[peer], index_); });
-    forEachRank([&](int peer) {
-      const bool exists = step_.ok() && index_ < task_.sent[peer].vectors();
-      const Vector pushed = neverEmpty(values[peer]);
-      storeRelaxedIf(exists, slot(peer, group_.rank), pushed);
-      if constexpr (!kReduces<T>) {
-        storeRelaxedIf(exists && isAmbiguous(pushed), secondSlot(peer, group_.rank),
-                       {values[peer].low >> 63, values[peer].high >> 63});
+  __device__ __forceinline__ void send(Item item) const {
+    const bool stays = item.rank == group_.rank;
+    const Strip& part = stays ? task_.own : task_.sent[item.rank];
+    const Vector value = loadFrom(part, item.index);
+    const Vector pushed = neverEmpty(value);
+    const bool goes = !stays && step_.ok() && item.index < part.vectors();
+    storeRelaxedIf(goes, slot(item.rank, group_.rank, item.index), pushed);
+    if constexpr (!kReduces<T>) {
+      storeRelaxedIf(goes && isAmbiguous(pushed),
+                     slot(item.rank, kCapacity + group_.rank, item.index),
+                     {value.low >> 63, value.high >> 63});
+      if (stays) {
+        storeTo(task_.kept, item.index, value);
       }
-    });
+    }
   }
 
-  __device__ __forceinline__ void receive() const {
-    const Vector own = loadFrom(task_.own, index_);
-    if constexpr (kReduces<T>) {
-      Placed<1> sum{{index_}, {neverEmpty(own)}};
-      reducePushed<kCapacity>(step_, group_, task_.kept.vectors(), Reducer<T>{task_.reduction}, sum,
-                              [&](int /*k*/, int sender) { return slot(group_.rank, sender); });
-      storeTo(task_.kept, index_, sum.value[0]);
-    } else {
-      storeTo(task_.kept, index_, own);
-      receiveCopies();
+  __device__ __forceinline__ void reduce(uint32_t index) const {
+    Placed<1> sum{{index}, {neverEmpty(loadFrom(task_.own, index))}};
+    reducePushed<kCapacity>(
+        step_, group_, task_.kept.vectors(), Reducer<T>{task_.reduction}, sum,
+        [&](int /*k*/, int sender) { return slot(group_.rank, sender, index); });
+    storeTo(task_.kept, index, sum.value[0]);
+  }
+
+  __device__ __forceinline__ void receive(Item item) const {
+    const Strip& part = task_.received[item.rank];
+    if (item.index >= part.vectors()) {
+      return;
     }
+    step_.stall(Point::kRead);
+    Vector value = take(item, item.rank);
+    admitNextKernel();
+    if (isAmbiguous(value)) [[unlikely]] {
+      const Vector tops = take(item, kCapacity + item.rank);
+      value.low |= tops.low << 63;
+      value.high |= tops.high << 63;
+    }
+    storeTo(part, item.index, value);
   }
 
  private:
   static constexpr uint32_t kSlotVectors = HeapMap::sliceSlotBytes(kCapacity) / kVectorBytes;
 
-  template <class Body>
-  __device__ __forceinline__ static void forEachRank(const Body& body) {
-#pragma unroll
-    for (int rank = 0; rank < kCapacity; ++rank) {
-      body(rank);
-    }
+  __device__ Vector* slot(int receiver, uint32_t number, uint32_t index) const {
+    return inSlots<kCapacity>(group_, step_, receiver, (number * kSlotVectors) + index);
   }
 
-  __device__ Vector* slot(int receiver, uint32_t number) const {
-    return inSlots<kCapacity>(group_, step_, receiver, (number * kSlotVectors) + index_);
-  }
-
-  __device__ Vector* secondSlot(int receiver, int sender) const {
-    return slot(receiver, kCapacity + sender);
-  }
-
-  __device__ __forceinline__ void receiveCopies() const {
-    Vector values[kCapacity];
-    step_.stall(Point::kRead);
+  __device__ __forceinline__ Vector take(Item item, uint32_t number) const {
+    Vector value;
     receivePushed(step_, [&](const auto& body) {
-      forEachRank([&](int peer) {
-        body(values[peer],
-             {index_ < task_.received[peer].vectors(), peer, slot(group_.rank, peer), {}});
-      });
+      body(value, {true, item.rank, slot(group_.rank, number, item.index), {}});
     });
-    forEachRank([&](int peer) {
-      if (isAmbiguous(values[peer])) [[unlikely]] {
-        Vector tops;
-        receivePushed(step_, [&](const auto& body) {
-          body(tops, {true, peer, secondSlot(group_.rank, peer), {}});
-        });
-        values[peer].low |= tops.low << 63;
-        values[peer].high |= tops.high << 63;
-      }
-      storeTo(task_.received[peer], index_, values[peer]);
-    });
+    return value;
   }
 
   Step& step_;
   const Group& group_;
   const MoveTask& task_;
-  uint32_t index_;
 };
 
 template <class T, int kCapacity>
 __global__ __launch_bounds__(kMaxThreads,
-                             1) void pushMovesKernel(const __grid_constant__ Group group,
-                                                     const __grid_constant__ MoveTask task) {
-  const Walk start = Walk::flat(1);
-  awaitEarlierKernels();
+                             2) void pushMovesKernel(const __grid_constant__ Group group,
+                                                     const __grid_constant__ MoveTask task,
+                                                     const __grid_constant__ Items items) {
+  const Walk start = Walk::flat(sparedBlocks(group, items.count));
+  awaitEarlierKernels(group, task, items);
   Step step(group);
+  const Pusher<T, kCapacity> pusher(step, group, task);
   sendWithHeaders(step, task.signature, [&] {
     step.stall(Point::kSend);
-    for (Walk walk = start; walk.lead < task.longest; walk = walk.after(1)) {
-      Pusher<T, kCapacity>(step, group, task, walk.at(0)).send();
+    for (Walk walk = start; walk.lead < items.count; walk = walk.after(1)) {
+      pusher.send(items.at(group, walk.lead));
     }
   });
-  for (Walk walk = start; walk.lead < task.longest; walk = walk.after(1)) {
-    Pusher<T, kCapacity>(step, group, task, walk.at(0)).receive();
+  const uint32_t end = kReduces<T> ? task.longest : items.count;
+  for (Walk walk = start; walk.lead < end; walk = walk.after(1)) {
+    if constexpr (kReduces<T>) {
+      pusher.reduce(walk.lead);
+    } else {
+      pusher.receive(items.at(group, walk.lead));
+    }
   }
   step.finish(PoisonParts{task});
 }
 
 template <bool kReducing>
 struct Family {
-  using Kernel = void (*)(Group, MoveTask);
+  using Kernel = void (*)(Group, MoveTask, Items);
 
   template <class T, int kCapacity>
   static Kernel kernel() {
@@ -154,9 +170,10 @@ auto copying(int worldSize) {
 }  // namespace
 
 void pushMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream) {
+  const Items items = Items::of(task, group.worldSize - (spec.reduces() ? 1 : 0));
   launch(spec.reduces() ? instanceFor<Family<true>>(spec.dtype, group.worldSize)
                         : copying(group.worldSize),
-         pushLaunch(group, task.longest, stream), group, task);
+         pushLaunch(group, items.count, stream), group, task, items);
 }
 
 void loadPushMoves(int worldSize) {

@@ -23,7 +23,7 @@ __launch_bounds__(kMaxThreads, kResidentBlocks<Epilogue, kCapacity, kBatch>) voi
   const LocalSpan input(task.input, task.bytes);
   const uint32_t end = input.vectors();
   Epilogue epilogue(group, task, ending);
-  Walk walk = epilogue.walk(1);
+  Walk walk = epilogue.walk(sparedBlocks(group, end));
   const auto load = [&](const Walk& from) {
     Placed<kBatch> loaded;
 #pragma unroll
@@ -34,7 +34,8 @@ __launch_bounds__(kMaxThreads, kResidentBlocks<Epilogue, kCapacity, kBatch>) voi
     return loaded;
   };
 
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, task, ending);
+  leaveAdmissionToOthers();
   // Before the step, so that the loads of both overlap.
   Placed<kBatch> next = load(walk);
   epilogue.open();

@@ -21,9 +21,10 @@ __global__ __launch_bounds__(kMaxThreads,
   constexpr uint32_t kSlotVectors = HeapMap::sliceSlotBytes(kCapacity) / kVectorBytes;
   const LocalSpan input(task.input, task.bytes);
   Epilogue epilogue(group, task, ending);
-  const Walk start = epilogue.walk(1);
+  const Walk start = epilogue.walk(sparedBlocks(group, task.slice));
 
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, task, ending);
+  leaveAdmissionToOthers();
   epilogue.open();
   Step step(group);
   const auto slot = [&](int receiver, uint32_t number, uint32_t place) {

@@ -25,7 +25,7 @@ void pushOneShot(const Group& group, const FusedTask& task, Stream stream) {
   const auto vectors = divideUp<uint32_t>(task.bytes, kVectorBytes);
   const Launch how = pushLaunch(group, vectors, stream);
   const auto instance =
-      isLong(how, vectors) ? instanceFor<Family<Push::kLong>> : instanceFor<Family<Push::kShort>>;
+      isLong(group, vectors) ? instanceFor<Family<Push::kLong>> : instanceFor<Family<Push::kShort>>;
   launch(instance(task.reduction.dtype, group.worldSize), how, group, task, {});
 }
 

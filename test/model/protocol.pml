@@ -185,7 +185,15 @@ inline receive(first, second, field) {
 
 inline close() {
 #ifndef NO_CLOSING_BARRIER
-  release(closing);
+  if
+  :: plan[step] == twoShot || plan[step] == lentTwoShot -> release(closing)
+  :: else ->
+    atomic {
+      mayDie();
+      store(toPeer(0).at[closing], PEER, step);
+      store(toPeer(1).at[closing], PEER, step)
+    }
+  fi;
   atomic { await(0, 1, closing) }
 #else
   skip
