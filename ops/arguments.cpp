@@ -305,6 +305,10 @@ car::Algorithm parseAlgorithm(std::string_view text) {
   return parse(text, "algorithm", car::Algorithm::kNccl);
 }
 
+car::Kernel parseKernel(std::string_view text) {
+  return parse(text, "kernel", car::Kernel::kPullTwoShot);
+}
+
 car::Transport parseTransport(std::string_view text) {
   return parse(text, "transport", car::Transport::kHost);
 }

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "car/tables.h"
+#include "car/tuning.h"
 
 namespace mylib {
 
@@ -158,6 +159,7 @@ Enum parse(std::string_view text, const char* argument, Enum last, Enum first = 
 car::ReduceOp parseOp(std::string_view text);
 car::Codec parseCodec(std::string_view text, car::Codec first = car::Codec::kNone);
 car::Algorithm parseAlgorithm(std::string_view text);
+car::Kernel parseKernel(std::string_view text);
 car::Transport parseTransport(std::string_view text);
 car::DeviceType parseDeviceType(std::string_view text);
 

@@ -54,12 +54,32 @@ bool boolean(StableIValue boxed) {
   return torch::stable::detail::to<bool>(boxed);
 }
 
+// mylib/_tuning.py flattens them.
+std::vector<car::Tuning> tuningsOf(const std::vector<Text>& texts,
+                                   const std::vector<int64_t>& numbers) {
+  std::vector<car::Tuning> tunings;
+  auto text = texts.begin();
+  for (auto number = numbers.begin(); number != numbers.end();) {
+    car::Tuning& tuning = tunings.emplace_back();
+    tuning.hardware = (text++)->view();
+    if (const int64_t maxBytes = *number++; maxBytes >= 0) {
+      tuning.maxBytes = maxBytes;
+    }
+    for (int64_t left = *number++; left > 0; --left) {
+      tuning.ranges.push_back({static_cast<size_t>(*number++), parseKernel((text++)->view())});
+    }
+  }
+  return tunings;
+}
+
 void open(StableIValue* stack) {
   CallbackStore store(stack[0], stack[1]);
   const auto rank = static_cast<int>(unboxInteger(stack[2]));
   const auto worldSize = static_cast<int>(unboxInteger(stack[3]));
   const Text deviceType(stack[4]);
   const Text transport(stack[9]);
+  const auto tuningTexts = unboxList<Text>(stack[10]);
+  const auto tuningNumbers = unboxList<int64_t>(stack[11]);
   car::Options options{.timeout = std::chrono::duration<double>(std::bit_cast<double>(stack[6])),
                        .deterministic = boolean(stack[8]),
                        .loadNccl = false,
@@ -70,6 +90,7 @@ void open(StableIValue* stack) {
   try {
     options.device = {parseDeviceType(deviceType.view()), static_cast<int>(unboxInteger(stack[5]))};
     options.transport = parseTransport(transport.view());
+    options.tunings = tuningsOf(tuningTexts, tuningNumbers);
   } catch (const std::invalid_argument& error) {
     car::Communicator::decline(store, rank, error.what());
     throw;
@@ -103,6 +124,11 @@ void explain(StableIValue* stack) {
   stack[1] = boxText(car::name(plan.algorithm));
   stack[2] = plan.wireBytes;
   stack[3] = boxText(plan.reason);
+  stack[4] = boxText(plan.kernel ? car::name(*plan.kernel) : "");
+}
+
+void hardware(StableIValue* stack) {
+  stack[0] = boxText(registry::byHandle(unboxInteger(stack[0]))->hardware());
 }
 
 void stats(StableIValue* stack) {
@@ -177,12 +203,14 @@ void hasCuda(StableIValue* stack) {
 STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
   library.def(
       "open(int store_set, int store_get, int rank, int world_size, str device_type, "
-      "int device_index, float timeout, int max_bytes, bool deterministic, str transport) -> int");
+      "int device_index, float timeout, int max_bytes, bool deterministic, str transport, "
+      "str[] tuning_texts, int[] tuning_numbers) -> int");
   library.def("decline(int store_set, int store_get, int rank, str reason) -> ()");
   library.def("bind(int handle, str name) -> ()");
   library.def(
       "explain(Tensor input, Tensor? bias, str op, str codec, str algorithm, int handle) "
-      "-> (str, str, int, str)");
+      "-> (str, str, int, str, str)");
+  library.def("hardware(int handle) -> str");
   library.def("stats(int handle) -> (int, int, int, int, int, int, int, int, int)");
   library.def("allocate(int handle, int size) -> Tensor");
   library.def("refuse(int handle) -> ()");
@@ -197,6 +225,7 @@ STABLE_TORCH_LIBRARY_IMPL(_mylib, CompositeExplicitAutograd, library) {
   library.impl("decline", kernel<decline>);
   library.impl("bind", kernel<bind>);
   library.impl("explain", kernel<explain>);
+  library.impl("hardware", kernel<hardware>);
   library.impl("stats", kernel<stats>);
   library.impl("allocate", kernel<allocate>);
   library.impl("refuse", kernel<refuse>);

@@ -2,7 +2,9 @@ add_library(car STATIC
   format/complaint.cpp
   format/layout.cpp
   format/names.cpp
+  plan/costs.cpp
   plan/hosts.cpp
+  plan/kernels.cpp
   plan/moves.cpp
   plan/planner.cpp
   plan/signature.cpp
@@ -41,7 +43,8 @@ add_library(car STATIC
   communicator/linear_arguments.cpp
   communicator/move_arguments.cpp
   communicator/norm_arguments.cpp
-  communicator/table_arguments.cpp)
+  communicator/table_arguments.cpp
+  communicator/tuning.cpp)
 add_library(car::car ALIAS car)
 
 find_package(Threads REQUIRED)
@@ -58,6 +61,7 @@ if(CAR_HAS_CUDA)
     link/blas_api.cpp
     link/cuda_api.cpp
     link/cuda_memory.cpp
+    link/gpu_identity.cpp
     link/nccl_api.cpp
     link/nccl_link.cpp
     link/watchdog.cpp

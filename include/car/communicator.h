@@ -14,6 +14,7 @@
 #include "car/norm.h"
 #include "car/store.h"
 #include "car/tables.h"
+#include "car/tuning.h"
 #include "car/types.h"
 
 namespace car {
@@ -36,6 +37,8 @@ struct Options {
   /// Lends GPU memory, aligned to 16 bytes, to a call that needs more than the workspace. It is let
   /// go as soon as its last use is queued on `stream`. The default is `cudaMallocAsync`.
   std::function<std::shared_ptr<void>(size_t bytes, Stream stream)> borrow{};
+  /// All ranks follow the first of rank 0's that is for their hardware.
+  std::vector<Tuning> tunings{};
 };
 
 struct Plan {
@@ -44,6 +47,8 @@ struct Plan {
   /// Payload that one rank sends, after any codec.
   uint64_t wireBytes = 0;
   std::string reason;
+  /// On the custom route, for two ranks or more and no codec.
+  std::optional<Kernel> kernel{};
 };
 
 struct Stats {
@@ -80,6 +85,9 @@ class Communicator {
   int rank() const;
   int worldSize() const;
   Device device() const;
+
+  /// The count and kind of the devices, and their link. It is the same on all ranks.
+  const std::string& hardware() const;
 
   /// Collective. `output` has the shape and dtype of `input`, and is either the same tensor or
   /// apart from it. On a GPU the call is queued on `stream`, which may be capturing. The stream of

@@ -25,6 +25,8 @@ class Plan:
     wire_bytes: int
     """The payload that one rank sends, after any codec."""
     reason: str
+    kernel: str = ""
+    """As a tuning file names it. Empty with a codec, for one rank, and off the custom route."""
 
 
 class Communicator:
@@ -38,6 +40,7 @@ class Communicator:
         self._rank = rank
         self._world_size = world_size
         self._device = device
+        self._hardware = private.hardware(handle)
 
     @property
     def name(self) -> str:
@@ -55,6 +58,11 @@ class Communicator:
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def hardware(self) -> str:
+        """The count and kind of the devices, and their link: what a tuning is for."""
+        return self._hardware
 
     def explain(
         self,

@@ -3,13 +3,15 @@
 import dataclasses
 import numbers
 import operator
+import os
+import warnings
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from mylib import _torch_private
+from mylib import _torch_private, _tuning
 from mylib._communicator import Communicator, names, names_lock
 from mylib._native import private
 from mylib._store import StoreBridge
@@ -38,6 +40,7 @@ def init(
     store: dist.Store | None = None,
     rank: int | None = None,
     world_size: int | None = None,
+    tuning: str | os.PathLike[str] | _tuning.Tuning | None = None,
 ) -> Communicator:
     """Collective: sets up a communicator, once for each group and device type.
 
@@ -45,12 +48,15 @@ def init(
         group: A process group of any backend. Default: the world.
         device: Default: the current CUDA device, else the CPU.
         timeout: The longest wait for a peer, in seconds. Default: 600.
-        max_bytes: Messages above it go to NCCL. Default: 8 MiB, or none over host memory.
+        max_bytes: Messages above it go to NCCL. Default: the tuning file's, else 8 MiB, or none
+            over host memory.
         deterministic: Reduce in rank order on the NCCL route too.
         transport: "auto", "p2p" (peer memory), "host" (pinned host memory) or "nccl".
         name: What operators pass as `group_name`. Default: the group's own name. The world also
             answers to "".
         store, rank, world_size: Set-up over a bare store, with no process group.
+        tuning: A file of `python -m mylib tune`, or "" for none. Rank 0 reads it for all. Default:
+            MYLIB_TUNING, else ~/.config/mylib/tuning.json if there is one.
     """
     if store is None:
         member = _of_group(group, rank, world_size)
@@ -58,11 +64,13 @@ def init(
         member = _of_store(group, store, rank, world_size, name)
     try:
         place = _device(device)
+        tunings = _tunings(tuning, place) if member.rank == 0 else []
         settings = (
             _seconds(timeout),
             -1 if max_bytes is None else min(_whole("max_bytes", max_bytes, 0), 2**63 - 1),
             _of_type("deterministic", deterministic, bool),
             _of_type("transport", transport, str),
+            *_tuning.flattened(tunings),
         )
         keys = _reserve(member, name, place.type)
     except ValueError as error:
@@ -84,7 +92,29 @@ def init(
     for key in keys:
         names[key] = communicator
         private.bind(handle, key[0])
+    _warn_if_unused(tunings, communicator)
     return communicator
+
+
+def _tunings(given: Any, device: torch.device) -> list[_tuning.Tuning]:
+    if isinstance(given, _tuning.Tuning):
+        return [given]
+    path = _tuning.path_for_init(given)
+    try:
+        found = _tuning.read(path) if path else []
+    except ValueError as error:
+        raise ValueError(f"the tuning file {error}") from None
+    return [tuning for tuning in found if tuning.device == device.type]
+
+
+def _warn_if_unused(tunings: list[_tuning.Tuning], communicator: Communicator) -> None:
+    hardware, known = communicator.hardware, [tuning.hardware for tuning in tunings]
+    if known and communicator.world_size > 1 and not {"", hardware}.intersection(known):
+        warnings.warn(
+            f"the tuning file is ignored, since it is for {' and '.join(map(repr, known))}, and "
+            f"this group is {hardware!r}; python -m mylib tune adds this group to it",
+            stacklevel=3,
+        )
 
 
 def _of_group(group: Any, rank: int | None, world_size: int | None) -> _Membership:

@@ -7,6 +7,7 @@
 
 #include "communicator/arguments.h"
 #include "communicator/engine.h"
+#include "communicator/tuning.h"
 #include "link/posix.h"
 
 namespace car {
@@ -27,10 +28,12 @@ size_t bytesOf(const Layout& tensor) {
 std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options) {
   try {
     checkOptions(options);
+    std::ranges::for_each(options.tunings, checkTuning);
     Agreement agreement = agree(bootstrap, options);
     std::shared_ptr<Engine> engine = options.device.type == DeviceType::kCpu
                                          ? makeCpuEngine(bootstrap, std::move(agreement))
                                          : makeCudaEngine(bootstrap, std::move(agreement), options);
+    adoptTuning(bootstrap, engine->hardware(), options.tunings, engine->topology());
     bootstrap.finish();
     return engine;
   } catch (const std::exception& error) {
@@ -242,6 +245,10 @@ int Communicator::worldSize() const {
 
 Device Communicator::device() const {
   return impl_->device;
+}
+
+const std::string& Communicator::hardware() const {
+  return impl_->topology.hardware;
 }
 
 void Communicator::allreduce(const TensorView& input, const TensorView& output,

@@ -8,6 +8,7 @@
 #include "compute/cpu_rows.h"
 #include "exchange/shm_channels.h"
 #include "exchange/shm_exchange.h"
+#include "link/posix.h"
 
 namespace car {
 namespace {
@@ -34,7 +35,8 @@ class CpuEngine final : public Engine {
     neighbours_->mesh.onWait([this] { desks_.throwIfFailed(); });
   }
 
-  const Topology& topology() const override { return topology_; }
+  Topology& topology() override { return topology_; }
+  std::string hardware() const override { return processorName() + ", shared memory"; }
   size_t workspaceBytes() const override { return desks_.workspaceBytes() + scratch_.size(); }
 
   void allreduce(const Allreduce& call, Schedule schedule, Stream /*stream*/) override {

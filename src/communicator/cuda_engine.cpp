@@ -32,7 +32,8 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     }
   }
 
-  const Topology& topology() const override { return site_.topology; }
+  Topology& topology() override { return site_.topology; }
+  std::string hardware() const override { return site_.hardware(); }
   size_t workspaceBytes() const override { return site_.workspaceBytes; }
 
   void allreduce(const Allreduce& call, Schedule schedule, Stream stream) override {

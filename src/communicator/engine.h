@@ -18,7 +18,10 @@ class Engine {
  public:
   virtual ~Engine() = default;
 
-  virtual const Topology& topology() const = 0;
+  /// Only set-up changes it.
+  virtual Topology& topology() = 0;
+  /// This rank's device, and its link to the peers.
+  virtual std::string hardware() const = 0;
   virtual size_t workspaceBytes() const = 0;
 
   virtual void allreduce(const Allreduce& call, Schedule schedule, Stream stream) = 0;

@@ -13,6 +13,7 @@
 #include "fused/lookup_kernels.h"
 #include "fused/moves.h"
 #include "fused/norms.h"
+#include "link/gpu_identity.h"
 #include "link/message.h"
 
 namespace car {
@@ -43,6 +44,7 @@ GpuSite::GpuSite(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, N
     cudaStream_t stream = nullptr;
     checkCuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
     stream_ = {stream, cudaStreamDestroy};
+    gpuName_ = identityOf(gpu.index).name;
     group.dependentLaunch = loadControlKernels();
     loadMessageKernels();
     CudaCompute::loadKernels();
@@ -56,7 +58,7 @@ GpuSite::GpuSite(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, N
     makeLocalMemory(agreement.checkCalls);
   });
   if (group.worldSize > 1) {
-    sizeGrids(bootstrap);
+    surveyGpus(bootstrap);
     connectHeaps(bootstrap, agreement.transport);
     connectNccl(bootstrap, wanted);
   }
@@ -165,18 +167,31 @@ void GpuSite::makeLocalMemory(bool checkCalls) {
 
 // Ranks that share a GPU wait for each other forever unless all their blocks fit on it at once.
 // One block for each multiprocessor also leaves room for the next kernel to start.
-void GpuSite::sizeGrids(Bootstrap& bootstrap) {
-  cudaDeviceProp properties{};
-  checkCuda(cudaGetDeviceProperties(&properties, gpu.index), "asking about the GPU");
-  const std::string id = MessageWriter().put(properties.uuid).bytes();
-  const std::vector<std::string> ids = bootstrap.allGather(id);
-  const auto ranksOnGpu = static_cast<int>(std::ranges::count(ids, id));
-  isCrowded = std::ranges::any_of(ids, [&](auto& any) { return std::ranges::count(ids, any) > 2; });
-  int blocks = multiprocessorShare(properties.multiProcessorCount, ranksOnGpu);
-  for (const std::string& theirs : bootstrap.allGather(MessageWriter().put(blocks).bytes())) {
-    blocks = std::min(blocks, MessageReader(theirs).get<int>());
+void GpuSite::surveyGpus(Bootstrap& bootstrap) {
+  const GpuIdentity own = identityOf(gpu.index);
+  const std::vector<std::string> ids = bootstrap.allGather(own.uuid);
+  const auto ranksOn = [&](const std::string& id) {
+    return static_cast<int>(std::ranges::count(ids, id));
+  };
+  const int mostOnOne = ranksOn(std::ranges::max(ids, {}, ranksOn));
+  sharesGpus_ = mostOnOne > 1;
+  isCrowded = mostOnOne > 2;
+  int blocks = multiprocessorShare(attributeOf(gpu.index, cudaDevAttrMultiProcessorCount),
+                                   ranksOn(own.uuid));
+  const bool overPcie = reachesAnyOverPcie(gpu.index, ids);
+  for (const auto& card : bootstrap.allGather(MessageWriter().put(blocks).put(overPcie).bytes())) {
+    MessageReader theirs(card);
+    blocks = std::min(blocks, theirs.get<int>());
+    topology.peersOverPcie |= theirs.get<bool>();
   }
   group.maxBlocks = std::clamp(blocks, 2, kMaxBlocks);
+}
+
+std::string GpuSite::hardware() const {
+  const char* peers = topology.peersOverPcie ? "peer memory over PCIe" : "peer memory";
+  const char* heaps = topology.heapsOnHost ? "host memory" : peers;
+  return concat(gpuName_, ", ", topology.hasHeaps() ? heaps : "NCCL",
+                sharesGpus_ ? ", ranks sharing a GPU" : "");
 }
 
 void GpuSite::connectHeaps(Bootstrap& bootstrap, Transport transport) {

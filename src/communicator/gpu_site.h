@@ -30,6 +30,9 @@ class GpuSite {
   /// Runs the kernels that `queue` launches, whatever else is queued or being captured.
   void runNow(const std::function<void(Stream)>& queue) const;
 
+  /// The GPU's name, and its link to the peers.
+  std::string hardware() const;
+
   /// Where `rank` sees this rank's heap.
   uintptr_t seenAt(int rank) const { return heap_.seenAt[rank]; }
 
@@ -62,7 +65,8 @@ class GpuSite {
  private:
   std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap) const;
   void makeLocalMemory(bool checkCalls);
-  void sizeGrids(Bootstrap& bootstrap);
+  /// Sizes the grids, and finds the kind of link.
+  void surveyGpus(Bootstrap& bootstrap);
   void connectHeaps(Bootstrap& bootstrap, Transport transport);
   /// Returns why they cannot be had in `memory`, or nothing.
   std::string tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
@@ -71,6 +75,8 @@ class GpuSite {
   void fill(void* data, int byte, size_t bytes) const;
   void synchronize() const;
 
+  std::string gpuName_;
+  bool sharesGpus_ = false;
   std::shared_ptr<CUstream_st> stream_;
   Mapping local_;
   ChannelCounts* channels_ = nullptr;

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "car/tables.h"
+#include "car/tuning.h"
 
 namespace car {
 namespace {
@@ -28,6 +29,11 @@ std::string_view name(Codec codec) {
 
 std::string_view name(Algorithm algorithm) {
   return pick(algorithm, std::array{"auto", "one_shot", "two_shot", "nccl"});
+}
+
+std::string_view name(Kernel kernel) {
+  return pick(kernel,
+              std::array{"push_one_shot", "push_two_shot", "pull_one_shot", "pull_two_shot"});
 }
 
 std::string_view name(Route route) {

@@ -34,6 +34,17 @@ std::string randomToken(size_t bytes) {
   return token;
 }
 
+std::string processorName() {
+  std::ifstream facts("/proc/cpuinfo");
+  for (std::string line; std::getline(facts, line);) {
+    if (const size_t colon = line.find(": ");
+        line.starts_with("model name") && colon != std::string::npos) {
+      return line.substr(colon + 2);
+    }
+  }
+  return "CPU";
+}
+
 Process Process::self() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;

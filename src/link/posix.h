@@ -41,6 +41,9 @@ class Descriptor {
   int fd_ = -1;
 };
 
+/// The model of this host's processors.
+std::string processorName();
+
 /// A process, as others on its host know it.
 struct Process {
   static Process self();

@@ -1,20 +1,18 @@
 #include "plan/planner.h"
 
+#include <cmath>
 #include <limits>
 #include <stdexcept>
 #include <utility>
 
 #include "format/codec.h"
 #include "format/text.h"
+#include "plan/kernels.h"
 
 namespace car {
 namespace {
 
 constexpr size_t kNever = std::numeric_limits<size_t>::max();
-
-size_t bytesOf(const AllreduceSpec& spec) {
-  return spec.count * elementBytes(spec.dtype);
-}
 
 bool isCoded(const AllreduceSpec& spec) {
   return spec.codec != Codec::kNone;
@@ -27,17 +25,11 @@ size_t payloadOf(const AllreduceSpec& spec) {
 // Without peer memory, NCCL too goes through the host's, and its ring sends more bytes over the
 // link.
 size_t maxBytesOf(const Topology& topology) {
-  return topology.maxBytes.value_or(topology.heapsOnHost ? kNever : kDefaultMaxBytes);
+  const size_t byLink = topology.heapsOnHost ? kNever : kDefaultMaxBytes;
+  return topology.maxBytes.value_or(topology.tuning.maxBytes.value_or(byLink));
 }
 
-// On the host, polling and emptying the slots cross the link too.
-size_t pushedUpTo(const Topology& topology) {
-  constexpr size_t kToAllOverHost = 64 * kKiB;
-  const size_t limit = pushLimit(topology.worldSize);
-  return topology.heapsOnHost ? std::min(limit, kToAllOverHost / (topology.worldSize - 1)) : limit;
-}
-
-// The GPU's figures are vLLM's crossovers on NVLink.
+// For the staged forms. The GPU's figures are vLLM's crossovers on NVLink.
 size_t twoShotFrom(const Topology& topology) {
   if (topology.worldSize == 1) {
     return kNever;
@@ -92,7 +84,7 @@ bool ncclLosesNaN(const AllreduceSpec& spec) {
   return isFloating(spec.dtype) && (spec.op == ReduceOp::kMax || spec.op == ReduceOp::kMin);
 }
 
-Algorithm algorithmOf(Method method) {
+Algorithm shotsOf(Method method) {
   if (method == Method::kNcclAllreduce) {
     return Algorithm::kNccl;
   }
@@ -103,34 +95,32 @@ Algorithm algorithmOf(Method method) {
 
 uint64_t wireBytesOf(const Topology& topology, const AllreduceSpec& spec, Method method) {
   const uint64_t toAllPeers = payloadOf(spec) * (topology.worldSize - 1);
-  return algorithmOf(method) == Algorithm::kOneShot ? toAllPeers
-                                                    : 2 * toAllPeers / topology.worldSize;
+  return shotsOf(method) == Algorithm::kOneShot ? toAllPeers : 2 * toAllPeers / topology.worldSize;
 }
 
-bool pushesTwoShots(const Topology& topology, const AllreduceSpec& spec) {
-  const size_t limit = twoShotPushLimit(topology.worldSize);
-  return isFloating(spec.dtype) && !topology.heapsOnHost && limit > 0 && bytesOf(spec) <= limit;
+bool choosesKernel(const Topology& topology, const AllreduceSpec& spec) {
+  return topology.worldSize > 1 && !isCoded(spec);
 }
 
-Method overHeaps(const Topology& topology, const AllreduceSpec& spec, bool mayPush) {
-  const bool oneShotAsked = spec.algorithm == Algorithm::kOneShot;
-  if (isCoded(spec)) {
-    if (oneShotAsked) {
-      return Method::kStagedOneShot;
-    }
-    return spec.dtype == DType::kFloat64 ? Method::kStagedTwoShot : Method::kStreamedTwoShot;
+Method methodOf(const Topology& topology, Kernel kernel) {
+  const bool oneShot = algorithmOf(kernel) == Algorithm::kOneShot;
+  if (topology.device == DeviceType::kCpu) {
+    return oneShot ? Method::kStagedOneShot : Method::kStagedTwoShot;
   }
-  // Pushing needs a bit pattern for "not yet", and integers have none to spare.
-  const bool push = mayPush && isFloating(spec.dtype) && bytesOf(spec) <= pushedUpTo(topology);
-  const bool large = topology.heapsOnHost ? !push : bytesOf(spec) >= twoShotFrom(topology);
-  const bool oneShot = oneShotAsked || (push && spec.algorithm == Algorithm::kAuto);
-  if (mayPush && !oneShot && pushesTwoShots(topology, spec)) {
+  if (oneShot) {
+    return kernel == Kernel::kPushOneShot ? Method::kPushOneShot : Method::kPullOneShot;
+  }
+  if (kernel == Kernel::kPushTwoShot) {
     return Method::kPushTwoShot;
   }
-  if (spec.algorithm == Algorithm::kTwoShot || (large && !oneShotAsked)) {
-    return topology.heapsOnHost ? Method::kStreamedTwoShot : Method::kPullTwoShot;
+  return topology.heapsOnHost ? Method::kStreamedTwoShot : Method::kPullTwoShot;
+}
+
+Method codedOverHeaps(const AllreduceSpec& spec) {
+  if (spec.algorithm == Algorithm::kOneShot) {
+    return Method::kStagedOneShot;
   }
-  return push ? Method::kPushOneShot : Method::kPullOneShot;
+  return spec.dtype == DType::kFloat64 ? Method::kStagedTwoShot : Method::kStreamedTwoShot;
 }
 
 std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route route) {
@@ -172,11 +162,18 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
     return concat("NCCL only carries the data, which is reduced in rank order",
                   topology.deterministic ? " (deterministic)" : "");
   }
-  if (chosen.method == Method::kPushOneShot) {
-    return concat("floating data is pushed up to ", pushedUpTo(topology), " bytes");
+  if (choosesKernel(topology, spec)) {
+    const auto [kernel, isTuned] = chooseKernel(topology, spec);
+    if (isTuned) {
+      return concat("the tuning has ", name(kernel), " for this size");
+    }
+    if (topology.device == DeviceType::kCuda) {
+      return concat(name(kernel), " is predicted to be fastest, at ",
+                    std::lround(predictedMicroseconds(topology, kernel, bytesOf(spec))), " us");
+    }
   }
-  return algorithmOf(chosen.method) == Algorithm::kTwoShot ? "each rank reduces one slice"
-                                                           : "each rank reduces the whole message";
+  return shotsOf(chosen.method) == Algorithm::kTwoShot ? "each rank reduces one slice"
+                                                       : "each rank reduces the whole message";
 }
 
 }  // namespace
@@ -202,7 +199,10 @@ Topology betweenHosts(const Topology& topology) {
 }
 
 Method customMethod(const Topology& topology, const AllreduceSpec& spec, bool mayPush) {
-  return isLocal(topology) ? stagedMethod(topology, spec) : overHeaps(topology, spec, mayPush);
+  if (choosesKernel(topology, spec)) {
+    return methodOf(topology, chooseKernel(topology, spec, mayPush).kernel);
+  }
+  return isLocal(topology) ? stagedMethod(topology, spec) : codedOverHeaps(spec);
 }
 
 Method stagedMethod(const Topology& topology, const AllreduceSpec& spec) {
@@ -220,7 +220,10 @@ Route fusedRoute(const Topology& topology, size_t bytes) {
 }
 
 size_t rowsPushedUpTo(const Topology& topology) {
-  return topology.heapsOnHost ? pushedUpTo(topology) : rowPushLimit(topology.worldSize);
+  // On the host, polling and emptying the slots cross the link too.
+  constexpr size_t kToAllOverHost = 64 * kKiB;
+  return topology.heapsOnHost ? kToAllOverHost / (topology.worldSize - 1)
+                              : rowPushLimit(topology.worldSize);
 }
 
 Plan explain(const Topology& topology, const AllreduceSpec& spec) {
@@ -238,11 +241,13 @@ Plan explain(const Topology& topology, const AllreduceSpec& spec) {
         .reason = concat("each of ", between.worldSize, " hosts sums over its ", parts,
                          " ranks, and NCCL carries ", name(spec.codec), " codes of those sums")};
   }
+  const bool hasKernel = chosen.route == Route::kCustom && choosesKernel(topology, spec);
   return {
       .route = chosen.route,
-      .algorithm = algorithmOf(chosen.method),
+      .algorithm = shotsOf(chosen.method),
       .wireBytes = wireBytesOf(topology, spec, chosen.method),
-      .reason = whyRoute(topology, spec, chosen.route) + "; " + whyMethod(topology, spec, chosen)};
+      .reason = whyRoute(topology, spec, chosen.route) + "; " + whyMethod(topology, spec, chosen),
+      .kernel = hasKernel ? std::optional(chooseKernel(topology, spec).kernel) : std::nullopt};
 }
 
 }  // namespace car

@@ -27,6 +27,10 @@ struct Topology {
   std::string whyNoNccl{};
   /// How many share each host's heaps, if the group has the hierarchical route. Else 0.
   int ranksOnHost = 0;
+  bool peersOverPcie = false;
+  std::string hardware{};
+  /// Empty unless one was given for this hardware.
+  Tuning tuning{};
 
   bool hasHeaps() const { return whyNoPeerMemory.empty() || heapsOnHost; }
 };
@@ -51,7 +55,7 @@ struct Schedule {
   Method method;
 };
 
-/// The largest message that is pushed, and so the size of a push slot: SGLang's crossovers on
+/// The largest message that can be pushed, and so the size of a push slot: SGLang's crossovers on
 /// Hopper. It pushes up to 16 MB between two ranks; the slots here stop at the default `max_bytes`.
 CAR_INLINE constexpr size_t pushLimit(int worldSize) {
   if (worldSize <= 2) {
@@ -60,8 +64,7 @@ CAR_INLINE constexpr size_t pushLimit(int worldSize) {
   return worldSize <= 4 ? 384 * kKiB : 128 * kKiB;
 }
 
-/// The largest that is pushed in two shots. Above it, emptying the slots costs more than the two
-/// barriers of a pull.
+/// The largest that can be pushed in two shots.
 constexpr size_t twoShotPushLimit(int worldSize) {
   if (worldSize <= 2) {
     return 0;
@@ -81,7 +84,7 @@ Schedule schedule(const Topology& topology, const AllreduceSpec& spec);
 /// The group that a part is summed in on the hierarchical route: one rank of each host.
 Topology betweenHosts(const Topology& topology);
 
-/// On the custom route. Pushing saves latency, and costs the receiver a pass over the message.
+/// On the custom route.
 Method customMethod(const Topology& topology, const AllreduceSpec& spec, bool mayPush = true);
 
 /// For an allreduce that is a step of a larger operator.

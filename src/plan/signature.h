@@ -5,6 +5,7 @@
 #include <string>
 
 #include "car/types.h"
+#include "format/dtype.h"
 #include "format/numeric.h"
 
 namespace car {
@@ -19,6 +20,10 @@ struct AllreduceSpec {
   int64_t biasCount = 0;
   Codec codec = Codec::kNone;
 };
+
+inline size_t bytesOf(const AllreduceSpec& spec) {
+  return spec.count * elementBytes(spec.dtype);
+}
 
 enum class Operator : uint8_t {
   kNone,

@@ -3,9 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <bit>
+#include <cmath>
 
 #include "exchange/workspace.h"
 #include "format/dtype.h"
+#include "plan/costs.h"
 #include "plan/hosts.h"
 #include "plan/moves.h"
 #include "plan/tiles.h"
@@ -55,15 +57,71 @@ TEST(Planner, HostsNeedAsManyRanksEach) {
   }
 }
 
-TEST(Planner, FollowsThePublishedCrossovers) {
+TEST(Planner, TakesEachKernelInTurn) {
   EXPECT_EQ(methodOf(gpus(2), floats(8 * kMiB)), Method::kPushOneShot);
-  EXPECT_EQ(methodOf(gpus(4), floats(384 * kKiB)), Method::kPushOneShot);
-  EXPECT_EQ(methodOf(gpus(4), floats((384 * kKiB) + 4)), Method::kPushTwoShot);
   EXPECT_EQ(methodOf(gpus(4), floats(kMiB + 4)), Method::kPullTwoShot);
-  EXPECT_EQ(methodOf(gpus(8), floats(128 * kKiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(gpus(8), floats(64 * kKiB)), Method::kPushOneShot);
   EXPECT_EQ(methodOf(gpus(8), floats(512 * kKiB)), Method::kPushTwoShot);
   EXPECT_EQ(methodOf(gpus(8), floats((512 * kKiB) + 4)), Method::kPullTwoShot);
   EXPECT_EQ(methodOf(gpus(8), floats((8 * kMiB) + 4)), Method::kNcclAllreduce);
+}
+
+// The first size, in steps of 1 KiB, that does not take the smallest's kernel.
+double crossoverOf(Topology topology, DType dtype) {
+  topology.maxBytes = 1024 * kMiB;
+  const auto methodFor = [&](size_t bytes) {
+    return methodOf(topology, {.count = static_cast<int64_t>(bytes / 4), .dtype = dtype});
+  };
+  size_t bytes = kKiB;
+  while (methodFor(bytes) == methodFor(kKiB)) {
+    bytes += kKiB;
+  }
+  return static_cast<double>(bytes);
+}
+
+TEST(Costs, CrossoversAreWithinTwiceThoseOfOthers) {
+  const auto octavesFrom = [](size_t theirs, int worldSize, DType dtype) {
+    return std::abs(std::log2(crossoverOf(gpus(worldSize), dtype) / static_cast<double>(theirs)));
+  };
+  // SGLang pushes.
+  EXPECT_LE(octavesFrom(16 * kMiB, 2, DType::kFloat32), 1);
+  EXPECT_LE(octavesFrom(384 * kKiB, 4, DType::kFloat32), 1);
+  EXPECT_LE(octavesFrom(128 * kKiB, 8, DType::kFloat32), 1);
+  // vLLM pulls, as we do integers.
+  EXPECT_LE(octavesFrom(512 * kKiB, 4, DType::kInt32), 1);
+  EXPECT_LE(octavesFrom(256 * kKiB, 8, DType::kInt32), 1);
+}
+
+TEST(Costs, ASlowerLinkGoesTwoShotSooner) {
+  Topology overPcie = gpus(8);
+  overPcie.peersOverPcie = true;
+  EXPECT_LT(crossoverOf(overPcie, DType::kFloat32), crossoverOf(gpus(8), DType::kFloat32) / 4);
+}
+
+// PyTorch's multimem allreduce on 8 H200s, from FlashInfer's commit b190523: a barrier, a read, a
+// write, and a barrier with a fence on either side.
+TEST(Costs, FitThePublishedTimesOnNvlink) {
+  size_t bytes = 8 * kKiB;
+  for (const double published : {8.7, 9.6, 11.3, 18.2, 46.1, 166.0, 630.0}) {
+    bytes *= 4;
+    const Path path{5, 2, pathOf(Kernel::kPullTwoShot, Link::kNvlink, 8, bytes).linkBytes};
+    EXPECT_NEAR(microsecondsOf(path, Link::kNvlink, 8) / published, 1, 0.06) << bytes;
+  }
+}
+
+TEST(Planner, FollowsATuningWhereItsKernelCanTakeTheCall) {
+  Topology topology = gpus(8);
+  topology.tuning = {.ranges = {{kKiB, Kernel::kPullTwoShot}, {kMiB, Kernel::kPushOneShot}},
+                     .maxBytes = 32 * kMiB};
+  EXPECT_EQ(methodOf(topology, floats(kKiB)), Method::kPullTwoShot);
+  EXPECT_EQ(methodOf(topology, floats(128 * kKiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(topology, floats(129 * kKiB)), Method::kPushTwoShot);
+  EXPECT_EQ(methodOf(topology, {.count = kKiB, .dtype = DType::kInt32}), Method::kPullOneShot);
+  EXPECT_EQ(methodOf(topology, {.count = 1, .algorithm = Algorithm::kOneShot}),
+            Method::kPushOneShot);
+  EXPECT_EQ(methodOf(topology, floats(32 * kMiB)), Method::kPullTwoShot);
+  topology.maxBytes = kMiB;
+  EXPECT_EQ(methodOf(topology, floats(32 * kMiB)), Method::kNcclAllreduce);
 }
 
 TEST(Planner, NeverPushesIntegers) {

@@ -1,4 +1,9 @@
+import os
+
 import mylib.testing
+
+# The tests expect the planner's own choices.
+os.environ["MYLIB_TUNING"] = ""
 
 
 def pytest_report_header():

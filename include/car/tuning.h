@@ -1,0 +1,33 @@
+// Measured choices of kernel, in place of the planner's predictions. docs/tuning.md has more.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace car {
+
+/// The ways of an allreduce without a codec on the custom route. All give the same bits.
+enum class Kernel : uint8_t { kPushOneShot, kPushTwoShot, kPullOneShot, kPullTwoShot };
+
+struct Tuning {
+  struct Range {
+    /// In bytes. It starts where the range before it ends.
+    size_t upTo = 0;
+    Kernel kernel = Kernel::kPullTwoShot;
+  };
+
+  /// The `Communicator::hardware()` that it is for. Empty for any.
+  std::string hardware{};
+  /// The planner decides beyond the last, and where a kernel cannot take a call.
+  std::vector<Range> ranges{};
+  /// The default of `Options::maxBytes`.
+  std::optional<size_t> maxBytes{};
+};
+
+std::string_view name(Kernel kernel);
+
+}  // namespace car

@@ -1,0 +1,17 @@
+// Finds out what a group runs on, and which tuning is for that.
+#pragma once
+
+#include "link/bootstrap.h"
+#include "plan/planner.h"
+
+namespace car {
+
+/// Throws std::invalid_argument.
+void checkTuning(const Tuning& tuning);
+
+/// Collective. Sets `topology.hardware` from each rank's `own`, and takes the first of rank 0's
+/// `tunings` that is for it.
+void adoptTuning(Bootstrap& bootstrap, const std::string& own, const std::vector<Tuning>& tunings,
+                 Topology& topology);
+
+}  // namespace car
