@@ -4,6 +4,7 @@ Each has ranks of its own, and they take turns.
 """
 
 import functools
+import shutil
 import statistics
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import torch
 import common
 import mylib
 from common import KIB, MIB
+from mylib import _timing
 from mylib.testing import Context, Ranks, placement
 
 SIZES = [8 * KIB, 64 * KIB, MIB, 8 * MIB]
@@ -67,6 +69,8 @@ def main() -> None:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as other, zipfile.ZipFile(sys.argv[1]) as wheel:
         wheel.extractall(other)
+        # Both are timed by the same code, which an older wheel may lack.
+        shutil.copy(_timing.__file__, Path(other, "mylib"))
         world_sizes = [2] if placement(1) == "cpu" else [2, 4, 8]
         rows = [row for size in world_sizes for row in compare(size, Path(other))]
     print("\nMicroseconds a call\n")

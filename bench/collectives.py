@@ -2,6 +2,7 @@
 tensor, and large ones beside torch.distributed's."""
 
 import functools
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -49,8 +50,9 @@ def torchs(context: Context, x: Tensor, group: dist.ProcessGroup) -> Calls:
 
 
 def measure(context: Context, sizes: list[int]) -> tuple[str, Times]:
-    group = dist.new_group(backend="nccl")
+    group, twin = (dist.new_group(backend="nccl") for _ in range(2))
     assert isinstance(group, dist.ProcessGroup)
+    assert isinstance(twin, dist.ProcessGroup)
     times = {}
     for size in sizes:
         x, _ = common.make_input(context, size)
@@ -62,10 +64,12 @@ def measure(context: Context, sizes: list[int]) -> tuple[str, Times]:
             contenders = {name: common.in_graph(call, 50) for name, call in own.items()}
         else:
             own |= {f"torch's {name}": call for name, call in theirs.items()}
+            own |= {f"twin {name}": call for name, call in torchs(context, x, twin).items()}
             contenders = {name: common.on_clock(call, 3) for name, call in own.items()}
         times[size] = common.race(contenders)
     context.comm.check()
-    dist.destroy_process_group(group)
+    for each in (group, twin):
+        dist.destroy_process_group(each)
     return common.where(context), times
 
 
@@ -80,7 +84,8 @@ def report(results: dict[int, Times], sizes: list[int], peers: list[str], limit:
     common.print_table(["W", "Whole tensor", *columns], rows)
     over = sum(ratio > limit for ratio in ratios)
     verdict = f"MISSED at {over} of {len(ratios)} points" if over else "met"
-    print(f"{max(ratios):.2f}x as long at worst; the limit of {limit}x is {verdict}\n")
+    print(f"{statistics.geometric_mean(ratios):.2f}x as long, and {max(ratios):.2f}x at worst;")
+    print(f"the limit of {limit}x is {verdict}\n")
 
 
 def main() -> None:
@@ -93,6 +98,14 @@ def main() -> None:
     print("\nMicroseconds a call\n")
     report(results, SMALL, ["allreduce"] * len(NAMES), 1.1)
     report(results, LARGE, [f"torch's {name}" for name in NAMES], 1.05)
+    noise = [
+        times[f"twin {name}"] / times[f"torch's {name}"]
+        for by_size in results.values()
+        for size, times in by_size.items()
+        for name in NAMES
+        if size in LARGE
+    ]
+    print(f"Torch's second group takes {min(noise):.2f}x to {max(noise):.2f}x the first's time")
 
 
 if __name__ == "__main__":

@@ -1,77 +1,21 @@
-"""What the benchmarks share: rounds that alternate between contenders, and tables."""
+"""What the benchmarks share."""
 
 import functools
 import statistics
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
-import torch.distributed as dist
 
+from mylib._timing import KIB, MIB, in_graph, make_input, on_clock, race, size_name, verify, where  # noqa: F401
 from mylib.testing import Context, placement
 
-KIB, MIB = 2**10, 2**20
-ROUNDS = 7
 TIMEOUT = 480
 
 
 def require_gpu() -> None:
     if placement(1) == "cpu":
         sys.exit("This benchmark needs a GPU.")
-
-
-def race(contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """Each contender returns a time. Gives the median over the rounds, of the slowest rank's."""
-    times = torch.empty(ROUNDS + 1, len(contenders), dtype=torch.float64)
-    for row in times:
-        for column, measure in enumerate(contenders.values()):
-            dist.barrier()
-            row[column] = measure()
-    dist.all_reduce(times, dist.ReduceOp.MAX)
-    # The first round only warms up.
-    return dict(zip(contenders, times[1:].median(dim=0).values.tolist(), strict=True))
-
-
-def in_graph(call: Callable[[], object], calls: int) -> Callable[[], float]:
-    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(calls):
-            call()
-
-    def measure() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # The first replay brings the ranks into step.
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1000 / calls
-
-    return measure
-
-
-def on_clock(call: Callable[[], object], calls: int) -> Callable[[], float]:
-    """The same for eager calls, until the device is done."""
-
-    def finish() -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-
-    def measure() -> float:
-        if torch.cuda.is_initialized():
-            # It brings the ranks into step.
-            call()
-        finish()
-        began = time.perf_counter()
-        for _ in range(calls):
-            call()
-        finish()
-        return (time.perf_counter() - began) / calls * 1e6
-
-    return measure
 
 
 def gate_after_gemm(context: Context) -> Callable[[], object]:
@@ -94,30 +38,6 @@ def copies_of(x: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
 def copy_bandwidth(x: torch.Tensor, times: Mapping[str, float]) -> float:
     """Of the faster, in bytes read and written a microsecond."""
     return 2 * x.nbytes / min(times["copy"], times["kernel copy"])
-
-
-def make_input(context: Context, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """This rank's `size` bytes of bfloat16, and the sum over the ranks, exact in any order."""
-    generator = torch.Generator(context.device).manual_seed(size)
-    shape = (context.world_size, size // 2)
-    everyone = torch.randint(-15, 16, shape, generator=generator, device=context.device)
-    return everyone[context.rank].bfloat16(), everyone.sum(0).bfloat16()
-
-
-def verify(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
-    if not torch.equal(result, expected):
-        raise RuntimeError(f"{name} gave a wrong sum for {expected.nbytes} bytes")
-
-
-def size_name(size: int) -> str:
-    return f"{size // MIB} MiB" if size >= MIB else f"{size // KIB} KiB"
-
-
-def where(context: Context) -> str:
-    if context.device.type == "cpu":
-        return f"CPU processes, torch {torch.__version__}"
-    link = "" if context.placement == "own-gpu" else "; one GPU, so not an NVLink figure"
-    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {context.placement}{link}"
 
 
 def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

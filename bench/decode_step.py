@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import common
-import symmetric
+from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
 LAYERS, HIDDEN, UNITS, HEAD, QUERY_HEADS, KEY_HEADS = 32, 4096, 14336, 128, 32, 8

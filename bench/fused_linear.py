@@ -11,7 +11,7 @@ from torch import Tensor
 
 import common
 import mylib
-import symmetric
+from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
 WIDTHS = [4096, 8192]

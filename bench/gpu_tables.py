@@ -8,7 +8,7 @@ from torch import Tensor
 
 import common
 import mylib
-import symmetric
+from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 from tables import BATCHES, DIM, FORMATS, ROWS, TABLES, Shards, zipf_indices
 

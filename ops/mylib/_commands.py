@@ -2,14 +2,25 @@
 
 import argparse
 import contextlib
+import math
 import os
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 import mylib
-from mylib.testing import Context, _placement
+from mylib.testing import Context, Ranks, _placement
+
+Result = TypeVar("Result")
+
+
+class UsageError(Exception):
+    """Ends a command with its message, and status 2."""
 
 
 def positive(text: str) -> int:
@@ -22,6 +33,73 @@ def add_world_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--world-size", type=positive, default=2, help="unless torchrun sets it (default: 2)"
     )
+
+
+def byte_count(text: str) -> int:
+    found = re.fullmatch(r"(\d+) ?(?:([KMG])i?)?B?", text, re.IGNORECASE)
+    count = int(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper()) if found else 0
+    if count == 0 or count % 16:
+        raise argparse.ArgumentTypeError(f"must be like 4096, 8K or 64M, in steps of 16: {text}")
+    return count
+
+
+def add_measuring(parser: argparse.ArgumentParser, smallest: str) -> None:
+    for name, default in [("--min-size", smallest), ("--max-size", "64M")]:
+        parser.add_argument(name, type=byte_count, default=default, help=f"(default: {default})")
+    parser.add_argument(
+        "--inputs",
+        choices=["ordinary", "empty"],
+        default="ordinary",
+        help="ordinary tensors, or those of comm.empty() (default: ordinary)",
+    )
+    parser.add_argument(
+        "--transport", choices=["auto", "p2p", "host"], default="auto", help="as in mylib.init"
+    )
+    add_world_size(parser)
+
+
+def doubling_sizes(options: argparse.Namespace) -> list[int]:
+    if options.min_size > options.max_size:
+        raise UsageError("--min-size is above --max-size")
+    if options.transport != "auto" and _placement.placement(1) == _placement.CPU:
+        raise UsageError("--transport is for GPUs")
+    count = (options.max_size // options.min_size).bit_length()
+    return [options.min_size << step for step in range(count)]
+
+
+def check_writable(path: Path) -> None:
+    """Before the work, so that none is lost."""
+    folder = next(each for each in path.absolute().parents if os.path.exists(each))
+    if os.path.isdir(path) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UsageError(f"{path} cannot be written")
+
+
+def on_all_ranks(
+    function: Callable[[Context, argparse.Namespace], Result],
+    options: argparse.Namespace,
+    env: Mapping[str, str] | None = None,
+) -> Result | None:
+    """Starts the ranks, or joins torchrun's. Returns rank 0's result, or None on the others."""
+    options.terminal = os.ttyname(2) if sys.stderr.isatty() else None
+    if dist.is_torchelastic_launched():
+        with joined_to_torchrun() as context:
+            result = function(context, options)
+        return result if context.rank == 0 else None
+    with Ranks(options.world_size, env=env) as ranks:
+        return ranks.run(function, options, timeout=math.inf)[0]
+
+
+def with_progress(
+    sizes: Sequence[int], context: Context, options: argparse.Namespace
+) -> Iterator[int]:
+    """The bar goes to the command's terminal, since a rank's own output is held back."""
+    if context.rank != 0 or options.terminal is None:
+        yield from sizes
+        return
+    from tqdm import tqdm
+
+    with open(options.terminal, "w") as terminal:
+        yield from tqdm(sizes, file=terminal, unit="size", leave=False, dynamic_ncols=True)
 
 
 @contextlib.contextmanager

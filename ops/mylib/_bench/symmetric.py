@@ -35,3 +35,19 @@ def allreduces(x: torch.Tensor, multicast: bool) -> dict[str, Call]:
         calls["multimem_one_shot"] = lambda: ops.multimem_one_shot_all_reduce(x, "sum", group)
         calls["multimem_"] = lambda: ops.multimem_all_reduce_(x, "sum", group)
     return calls
+
+
+def copying_allreduce(x: torch.Tensor, buffer: torch.Tensor) -> Call:
+    """Of an ordinary `x`, which the kernel itself copies to the symmetric `buffer`."""
+    group, out = dist.distributed_c10d._get_default_group().group_name, torch.empty_like(x)
+    return lambda: torch.ops.symm_mem.one_shot_all_reduce_copy_out(buffer, x, "sum", group, out)
+
+
+def after_copy(x: torch.Tensor, buffer: torch.Tensor, call: Call) -> Call:
+    """Makes a call on `buffer` one on an ordinary `x`."""
+
+    def both() -> torch.Tensor:
+        buffer.copy_(x)
+        return call()
+
+    return both

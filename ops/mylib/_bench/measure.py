@@ -1,0 +1,95 @@
+"""One rank's part of python -m mylib bench."""
+
+import argparse
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import mylib
+from mylib import _commands, _timing
+from mylib._bench import symmetric
+from mylib._bench.results import Point, Run
+from mylib.testing import Context
+
+# By library and kernel. Each has been verified.
+Calls = dict[tuple[str, str], Callable[[], object]]
+
+
+def measure(context: Context, options: argparse.Namespace) -> Run:
+    on_gpu, dtype = context.device.type == "cuda", getattr(torch, options.dtype)
+    how = "in CUDA graphs" if on_gpu and not options.eager else "eager"
+    notes = [_timing.where(context), f"{options.inputs} inputs, {how}; every result verified"]
+    settings = {"transport": options.transport, "max_bytes": options.max_bytes}
+    group = dist.new_group(backend="nccl" if on_gpu else "gloo")
+    assert isinstance(group, dist.ProcessGroup)
+    points = []
+    with (
+        mylib.init(device=context.device, name="bench", **settings) as comm,
+        torch.inference_mode(),
+    ):
+        most = max(options.sizes) // dtype.itemsize
+        reachable = comm.empty(most, dtype) if options.inputs == "empty" else None
+        memory = _symmetric_memory(comm, most, dtype, notes)
+        for size in _commands.with_progress(options.sizes, context, options):
+            x, expected = _timing.make_input(context, size, dtype)
+            given = x.clone() if reachable is None else reachable[: len(x)].copy_(x)
+            plan = comm.explain(given)
+            calls: Calls = {
+                ("mylib", plan.kernel or plan.route): _timing.our_allreduce(comm, given, expected)
+            }
+            calls |= _of_distributed(group, x, expected)
+            if memory:
+                calls |= _of_symm_mem(memory, x, expected, is_ordinary=reachable is None)
+            points += _fastest(context, calls, size, options.eager)
+        comm.check()
+    # Graphs that hold NCCL's communicator are gone by now, or this would wait for ever.
+    dist.destroy_process_group(group)
+    return Run(comm.hardware, context.world_size, options.dtype, notes, points)
+
+
+def _fastest(context: Context, calls: Calls, size: int, eager: bool) -> list[Point]:
+    """Of each library."""
+    times = _timing.race({key: _timing.timer(context, calls[key], size, eager) for key in calls})
+    best: dict[str, Point] = {}
+    for (library, kernel), time in times.items():
+        if library not in best or time < best[library].microseconds:
+            best[library] = Point(library, size, time, kernel)
+    return list(best.values())
+
+
+def _of_distributed(group: dist.ProcessGroup, x: Tensor, expected: Tensor) -> Calls:
+    given = x.clone()
+    call = functools.partial(dist.all_reduce, given, group=group)
+    call()
+    _timing.verify("torch.distributed", given, expected)
+    given.zero_()
+    return {("torch.distributed", dist.get_backend(group)): call}
+
+
+def _symmetric_memory(
+    comm: mylib.Communicator, count: int, dtype: torch.dtype, notes: list[str]
+) -> tuple[Tensor, bool] | None:
+    if "peer memory" not in comm.hardware or comm.world_size not in (2, 4, 8):
+        notes.append("No symm_mem: it needs 2, 4 or 8 GPUs with peer memory")
+    elif dtype == torch.float16:
+        notes.append("No symm_mem: it has no float16")
+    else:
+        return symmetric.empty(count, dtype, comm.device)
+    return None
+
+
+def _of_symm_mem(
+    memory: tuple[Tensor, bool], x: Tensor, expected: Tensor, is_ordinary: bool
+) -> Calls:
+    buffer = memory[0][: len(x)]
+    calls = symmetric.allreduces(buffer, multicast=memory[1])
+    if is_ordinary:
+        calls = {name: symmetric.after_copy(x, buffer, call) for name, call in calls.items()}
+        calls["one_shot_copy"] = symmetric.copying_allreduce(x, buffer)
+    for name, call in calls.items():
+        buffer.copy_(x)
+        _timing.verify(f"symm_mem's {name}", call(), expected)
+    return {("symm_mem", name): call for name, call in calls.items()}

@@ -1,0 +1,126 @@
+"""Times calls on all ranks, in rounds that alternate between contenders."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from mylib import Communicator
+from mylib.testing import Context
+
+KIB, MIB = 2**10, 2**20
+ROUNDS = 7
+
+Name = TypeVar("Name")
+
+
+def race(contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
+    """Each contender returns a time. Gives the median over the rounds, of the slowest rank's."""
+    times = torch.empty(ROUNDS + 1, len(contenders), dtype=torch.float64)
+    for row in times:
+        for column, measure in enumerate(contenders.values()):
+            dist.barrier()
+            row[column] = measure()
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    # The first round only warms up.
+    return dict(zip(contenders, times[1:].median(dim=0).values.tolist(), strict=True))
+
+
+def in_graph(call: Callable[[], object], calls: int) -> Callable[[], float]:
+    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+
+    def measure() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The first replay brings the ranks into step.
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / calls
+
+    # The graph does not hold the call's tensors.
+    vars(measure)["call"] = call
+    return measure
+
+
+def on_clock(call: Callable[[], object], calls: int) -> Callable[[], float]:
+    """The same for eager calls, until the device is done."""
+
+    def finish() -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def measure() -> float:
+        if torch.cuda.is_initialized():
+            # It brings the ranks into step.
+            call()
+        finish()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        finish()
+        return (time.perf_counter() - began) / calls * 1e6
+
+    return measure
+
+
+def timer(
+    context: Context, call: Callable[[], object], size: int, eager: bool = False
+) -> Callable[[], float]:
+    """For a call on `size` bytes."""
+    calls = max(2, min(40, 64 * MIB // size))
+    return (in_graph if context.device.type == "cuda" and not eager else on_clock)(call, calls)
+
+
+def make_input(
+    context: Context, size: int, dtype: torch.dtype = torch.bfloat16
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's `size` bytes, and the sum over the ranks, which is exact in any order."""
+    most = max(1, min(15, 256 // context.world_size))
+    count = size // dtype.itemsize
+
+    def of(rank: int) -> torch.Tensor:
+        # The same on every kind of GPU, which random numbers are not.
+        places = torch.arange(count, device=context.device) * (2 * rank + 1) + size
+        return (places % 1009 % (2 * most + 1) - most).to(dtype)
+
+    return of(context.rank), sum(map(of, range(1, context.world_size)), of(0))
+
+
+def verify(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(result, expected):
+        raise RuntimeError(f"{name} gave a wrong sum for {expected.nbytes} bytes")
+
+
+def our_allreduce(
+    comm: Communicator, x: torch.Tensor, expected: torch.Tensor, algorithm: str = "auto"
+) -> Callable[[], object]:
+    """Verifies the call that it returns. On the CPU that is in place, or the allocator's page
+    faults would decide the time."""
+    op = torch.ops.mylib.car_allreduce if x.is_cuda else torch.ops.mylib.car_allreduce_
+    call = functools.partial(op, x, algorithm=algorithm, group_name=comm.name)
+    result = call()
+    verify("mylib", x if result is None else result, expected)
+    if result is None:
+        x.zero_()
+    return call
+
+
+def size_name(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= MIB else (KIB, "KiB") if size >= KIB else (1, "B")
+    return f"{size / unit:g} {name}"
+
+
+def where(context: Context) -> str:
+    if context.device.type == "cpu":
+        return f"CPU processes, torch {torch.__version__}"
+    link = "" if context.placement == "own-gpu" else "; one GPU, so not an NVLink figure"
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {context.placement}{link}"

@@ -1,0 +1,150 @@
+"""python -m mylib tune: times each kernel at each size, and writes the winners to a file."""
+
+import argparse
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+
+import mylib
+from mylib import _commands, _timing, _tuning
+from mylib.testing import Context
+
+_NCCL = "nccl"
+_UNLIMITED = 2**62
+# A kernel gives way only to one that is so much faster, or noise would cut the ranges up.
+_MARGIN = 1.02
+# A one-shot that takes so many times as long as a two-shot only falls further behind.
+_HOPELESS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    device: str
+    hardware: str
+    where: str
+    times: dict[int, dict[str, float]]
+    """Microseconds, by size and kernel."""
+    is_left_to_nccl: bool
+    """The largest size, without a tuning."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--output",
+        type=Path,
+        help="its other groups are kept (default: $MYLIB_TUNING, or ~/.config/mylib/tuning.json)",
+    )
+    _commands.add_measuring(parser, "2K")
+
+
+def main(options: argparse.Namespace) -> int:
+    path = options.output or _tuning.usual_path()
+    if path is None:
+        raise _commands.UsageError("MYLIB_TUNING is empty; pass --output")
+    _commands.check_writable(path)
+    try:
+        if path.exists():
+            _tuning.read(path)
+    except ValueError as error:
+        raise _commands.UsageError(f"{error}; repair it, or move it away") from None
+    doubling = _commands.doubling_sizes(options)
+    options.sizes = sorted({*doubling, *(size * 3 // 32 * 16 for size in doubling[:-1])})
+    if (measured := _commands.on_all_ranks(_on_rank, options)) is None:
+        return 0
+    if not measured.times:
+        raise _commands.UsageError(f"{measured.hardware} has no custom kernels to choose from")
+    tuning = tuning_of(measured)
+    _tuning.add(path, tuning)
+    print(_report(measured, tuning))
+    print(f"Wrote {path}" + " (pass it to mylib.init as tuning)" * (path != _tuning.usual_path()))
+    return 0
+
+
+def _on_rank(context: Context, options: argparse.Namespace) -> Measured:
+    sizes = _commands.with_progress(options.sizes, context, options)
+    return measure(context, sizes, options.inputs, options.transport)
+
+
+def measure(
+    context: Context,
+    sizes: Iterable[int],
+    inputs: str,
+    transport: str = "auto",
+    with_nccl: bool = True,
+) -> Measured:
+    """Collective. `sizes` rise."""
+    times: dict[int, dict[str, float]] = {}
+    with contextlib.ExitStack() as stack, torch.inference_mode():
+
+        def connect(kernel: str, max_bytes: int | None = _UNLIMITED) -> mylib.Communicator:
+            ranges = [(_UNLIMITED, kernel)] if kernel in _tuning.KERNELS else []
+            return stack.enter_context(
+                mylib.init(
+                    device=context.device,
+                    max_bytes=max_bytes,
+                    transport=transport,
+                    name=f"tune {kernel}",
+                    tuning=_tuning.Tuning(context.device.type, "", ranges),
+                )
+            )
+
+        comms = {kernel: connect(kernel) for kernel in _tuning.KERNELS}
+        untuned = connect(_NCCL, None)
+        x = torch.empty(0, device=context.device)
+        with contextlib.suppress(ValueError):
+            if with_nccl and untuned.explain(x, algorithm=_NCCL).route == _NCCL:
+                comms[_NCCL] = untuned
+        for size in sizes if untuned.explain(x).kernel else ():
+            x, expected = _timing.make_input(context, size)
+            timers = {
+                kernel: _timing.timer(context, _verified(comm, kernel, x, expected, inputs), size)
+                for kernel, comm in comms.items()
+                if kernel in (_NCCL, comm.explain(x).kernel)
+            }
+            found = times[size] = _timing.race(timers)
+            if found.get("pull_one_shot", 0) > _HOPELESS * found["pull_two_shot"]:
+                del comms["pull_one_shot"]
+        for comm in comms.values():
+            comm.check()
+        is_left = untuned.explain(x).route == _NCCL
+    return Measured(context.device.type, untuned.hardware, _timing.where(context), times, is_left)
+
+
+def _verified(
+    comm: mylib.Communicator, kernel: str, x: torch.Tensor, expected: torch.Tensor, inputs: str
+) -> Callable[[], object]:
+    given = comm.empty(x.shape, x.dtype).copy_(x) if inputs == "empty" else x.clone()
+    return _timing.our_allreduce(comm, given, expected, _NCCL if kernel == _NCCL else "auto")
+
+
+def tuning_of(measured: Measured) -> _tuning.Tuning:
+    ranges: list[tuple[int, str]] = []
+    max_bytes = 0
+    for size, found in measured.times.items():
+        custom = {kernel: time for kernel, time in found.items() if kernel != _NCCL}
+        best = min(custom, key=custom.__getitem__)
+        if ranges and custom.get(ranges[-1][1], float("inf")) <= _MARGIN * custom[best]:
+            best = ranges.pop()[1]
+        ranges.append((size, best))
+        if custom[best] <= _MARGIN * found.get(_NCCL, float("inf")):
+            max_bytes = size
+    # Nothing is known of larger sizes, so the default stands unless it was found wrong.
+    is_news = max_bytes < max(measured.times) or measured.is_left_to_nccl
+    return _tuning.Tuning(
+        measured.device, measured.hardware, ranges, max_bytes if is_news else None
+    )
+
+
+def _report(measured: Measured, tuning: _tuning.Tuning) -> str:
+    kernels = list(dict.fromkeys(kernel for found in measured.times.values() for kernel in found))
+    rows = [["size", *kernels, "chosen"]]
+    for size, found in measured.times.items():
+        chosen = next(kernel for end, kernel in tuning.ranges if size <= end)
+        is_above = tuning.max_bytes is not None and size > tuning.max_bytes
+        cells = [f"{found[kernel]:.2f}" if kernel in found else "" for kernel in kernels]
+        rows.append([_timing.size_name(size), *cells, _NCCL if is_above else chosen])
+    lines = ["".join(f"{cell:>15}" for cell in row) for row in rows]
+    return "\n".join([measured.hardware, measured.where, "Microseconds a call", *lines])

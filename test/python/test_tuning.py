@@ -1,0 +1,149 @@
+"""Tuning files, and what init makes of them."""
+
+import json
+import os
+import re
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+import mylib
+from mylib import _tune, _tuning
+from mylib.testing import on_ranks
+from reference import KIB, MIB, check_call, inputs, needs_gpu
+
+VERSION_1 = """{
+  "format": "mylib tuning", "version": 1, "comment": "Büro",
+  "groups": [
+    {"device": "cuda", "hardware": "8 x Abacus, peer memory", "max_bytes": 16777216,
+     "comment": "kept",
+     "ranges": [{"up_to": 65536, "kernel": "push_one_shot"},
+                {"up_to": 1048576, "kernel": "pull_two_shot"}]}
+  ]
+}
+"""
+ABACUS = _tuning.Tuning(
+    "cuda", "8 x Abacus, peer memory", [(65536, "push_one_shot"), (MIB, "pull_two_shot")], 16 * MIB
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_reads_the_same_however_it_is_saved(tmp_path, encoding):
+    path = tmp_path / "tuning.json"
+    for text in (VERSION_1, VERSION_1.replace("\n", "\r\n").replace("65536", "6.5536e4")):
+        path.write_bytes(text.encode(encoding))
+        assert _tuning.read(path) == [ABACUS]
+
+
+DAMAGES = [
+    ("65536,", "65536", "line 6, column 33 is not valid JSON"),
+    ("65536", '"64K"', 'groups[0].ranges[0].up_to must be a number from 0 up, not "64K"'),
+    ("65536", "1.5", "groups[0].ranges[0].up_to must be a whole number"),
+    ("65536", "NaN", "groups[0].ranges[0].up_to must be a number"),
+    ("1048576", "65536", "groups[0].ranges[1].up_to must be above"),
+    ("16777216", "true", "groups[0].max_bytes must be a number"),
+    ("pull_two_shot", "ring", "groups[0].ranges[1].kernel must be one of push_one_shot,"),
+    ("max_bytes", "maxbytes", "groups[0] has the unknown key 'maxbytes'"),
+    ('"device": "cuda", ', "", "groups[0] lacks the key 'device'"),
+    ('"comment": "kept"', '"max_bytes": 0', "has 'max_bytes' twice"),
+    ('"version": 1', '"version": 2', "version is 2, and this release reads 1"),
+    ("mylib tuning", "mylib bench", "format must be one of mylib tuning"),
+    ("ü", "\udcfc", "line 2 is not Unicode"),
+    (VERSION_1, "[]", "the top level must be an object"),
+    (VERSION_1, "", "line 1, column 1"),
+]
+
+
+@pytest.mark.parametrize(("old", "new", "error"), DAMAGES, ids=range(len(DAMAGES)))
+def test_the_error_names_the_damaged_place(tmp_path, old, new, error):
+    path = tmp_path / "tuning.json"
+    path.write_bytes(VERSION_1.replace(old, new).encode(errors="surrogateescape"))
+    with pytest.raises(ValueError, match=re.escape(f"{path}: ") + ".*" + re.escape(error)):
+        _tuning.read(path)
+
+
+def test_adding_a_group_keeps_the_rest(tmp_path):
+    path = tmp_path / "tuning.json"
+    path.write_text(VERSION_1, encoding="utf-8")
+    other = _tuning.Tuning("cpu", "2 x Fingers", [(10, "pull_one_shot")])
+    for _ in range(2):
+        _tuning.add(path, other)
+    assert _tuning.read(path) == [ABACUS, other]
+    stored = json.loads(path.read_bytes())
+    assert stored | {"groups": stored["groups"][:1]} == json.loads(VERSION_1)
+    assert os.listdir(tmp_path) == [path.name]
+
+
+def test_winners_become_ranges():
+    times = {
+        1: {"push_one_shot": 1.0, "pull_two_shot": 5.0, "nccl": 0.5},
+        2: {"push_one_shot": 5.05, "pull_two_shot": 5.0, "nccl": 9.0},
+        3: {"pull_two_shot": 6.0, "nccl": 9.0},
+        4: {"pull_two_shot": 12.0, "nccl": 9.0},
+    }
+    tuning = _tune.tuning_of(_tune.Measured("cuda", "any", "", times, False))
+    assert (tuning.ranges, tuning.max_bytes) == ([(2, "push_one_shot"), (4, "pull_two_shot")], 3)
+    del times[4]
+    for is_left_to_nccl, max_bytes in [(False, None), (True, 3)]:
+        measured = _tune.Measured("cuda", "any", "", times, is_left_to_nccl)
+        assert _tune.tuning_of(measured).max_bytes == max_bytes
+
+
+def write(ctx, folder, ranges, hardware=None, max_bytes=None):
+    """Only rank 0 has the file."""
+    path = folder / f"{ctx.rank}" / "mylib" / "tuning.json"
+    if ctx.rank == 0:
+        tuning = _tuning.Tuning(ctx.device.type, hardware or ctx.comm.hardware, ranges, max_bytes)
+        _tuning.add(path, tuning)
+    return path
+
+
+def kernels_of(ctx, sizes, **options):
+    with mylib.init(device=ctx.device, name="tuned", **options) as comm:
+        for size in sizes:
+            check_call(ctx, inputs(ctx, (size // 4,), torch.float32), group_name="tuned")
+        return [comm.explain(torch.empty(size // 4, device=ctx.device)).kernel for size in sizes]
+
+
+@on_ranks(3)
+def test_all_ranks_follow_the_file_of_rank_0(ctx, tmp_path):
+    path = write(ctx, tmp_path, [(KIB, "pull_two_shot"), (MIB, "pull_one_shot")])
+    sizes = [KIB, KIB + 4, MIB, 4 * MIB]
+    tuned = ["pull_two_shot", "pull_one_shot", "pull_one_shot", "pull_two_shot"]
+    assert kernels_of(ctx, sizes, tuning=path) == tuned
+    with mock.patch.dict(os.environ, MYLIB_TUNING=str(path), XDG_CONFIG_HOME=str(path.parents[1])):
+        assert kernels_of(ctx, sizes) == tuned
+        assert kernels_of(ctx, sizes, tuning="")[0].endswith("one_shot")
+        del os.environ["MYLIB_TUNING"]
+        assert kernels_of(ctx, sizes) == tuned
+
+
+@needs_gpu
+@on_ranks(4)
+def test_each_kernel_can_be_chosen_and_max_bytes_is_a_default(ctx, tmp_path):
+    sizes = [4 * KIB, 64 * KIB, 256 * KIB, MIB]
+    kernels = ["push_two_shot", "pull_two_shot", "push_one_shot", "pull_one_shot"]
+    path = write(ctx, tmp_path, list(zip(sizes, kernels, strict=True)), max_bytes=256 * KIB)
+    assert kernels_of(ctx, sizes, tuning=path, max_bytes=MIB) == kernels
+    assert kernels_of(ctx, sizes, tuning=path, deterministic=True) == [*kernels[:3], ""]
+
+
+@on_ranks(2)
+def test_a_file_from_other_hardware_is_ignored_with_a_warning(ctx, tmp_path):
+    path = write(ctx, tmp_path, [(MIB, "pull_two_shot")], hardware="2 x Abacus")
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        assert kernels_of(ctx, [KIB], tuning=path)[0].endswith("one_shot")
+    assert len([each for each in heard if "'2 x Abacus'" in str(each.message)]) == (ctx.rank == 0)
+
+
+@on_ranks(2)
+def test_a_damaged_or_missing_file_fails_init_on_all_ranks(ctx, tmp_path):
+    path = tmp_path / f"{ctx.rank}.json"
+    for problem in ("cannot be read", "line 1, column 2"):
+        with pytest.raises(RuntimeError if ctx.rank else ValueError, match=f"0.json.*{problem}"):
+            mylib.init(device=ctx.device, name="tuned", tuning=path)
+        path.write_text("{")
+    assert kernels_of(ctx, [KIB], tuning="")[0].endswith("one_shot")
