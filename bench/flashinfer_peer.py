@@ -1,47 +1,42 @@
-"""FlashInfer's kernels, compiled from the headers in the flashinfer-python package."""
+"""FlashInfer's allreduce (TensorRT-LLM's), in each of its forms."""
 
-import ctypes
-import importlib.util
+import functools
 import itertools
-import subprocess
-import sys
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import symmetric
+import peer_build
 from common import MIB
+from mylib._bench import symmetric
 from mylib.testing import Context
 
-SOURCE = Path(__file__).with_name("flashinfer_norm.cu")
-LIBRARY = SOURCE.parents[1] / "build/bench/flashinfer_norm.so"
-# For all ranks' copies together. It is beyond where FlashInfer's own rule stops, or any size here.
+# For all ranks' copies together. It is beyond where FlashInfer's own rule stops.
 ONE_SHOT_BYTES = 64 * MIB
 
+Result = TypeVar("Result")
 
-def build(architecture: str = "native") -> None:
-    """Keeps a library that is there, so that one can be built elsewhere."""
-    if LIBRARY.exists():
-        return
-    package = importlib.util.find_spec("flashinfer")
-    if package is None or package.origin is None:
-        sys.exit("This benchmark needs nvcc, and: pip install --no-deps flashinfer-python")
-    data = Path(package.origin).parent / "data"
-    LIBRARY.parent.mkdir(parents=True, exist_ok=True)
-    options = ["-std=c++17", "-O3", "-use_fast_math", "-DNDEBUG", "--expt-relaxed-constexpr"]
-    folders = [f"-I{data / folder}" for folder in ("include", "spdlog/include")]
-    shared = ["-shared", "-Xcompiler=-fPIC", f"-arch={architecture}", "-o", str(LIBRARY)]
-    subprocess.run(["nvcc", *options, *folders, *shared, str(SOURCE)], check=True)
+build = functools.partial(peer_build.build, "flashinfer_peer")
 
 
-class FusedNorm:
+def _in_rows(x: Tensor, share: int) -> Tensor:
+    """Rows so wide that each gets one block, of the size that FlashInfer picks for rows of 4096.
+    Those it would give clusters of blocks, which MPS may have no room for."""
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    width = 1024
+    while width < 4096 and x.numel() // share // width > multiprocessors:
+        width *= 2
+    return x.view(-1, width)
+
+
+class FlashInfer:
     def __init__(self, context: Context, largest: int) -> None:
         """Collective. `largest` is in bytes."""
         self._context = context
-        self._function = ctypes.CDLL(str(LIBRARY)).allreduceRmsNorm
+        self._launch = peer_build.EntryPoint("flashinfer_peer", "allreduce")
         # Two-shot's data and flags, and one-shot's three sets of slots, which are empty at -0.
         parts = [(2 * largest, 0.0), (MIB, 0.0), (3 * ONE_SHOT_BYTES, -0.0)]
         self._shared = [
@@ -54,34 +49,41 @@ class FusedNorm:
         torch.cuda.synchronize()
         dist.barrier()
 
-    def variants(
+    def allreduces(self, x: Tensor) -> dict[str, Callable[[], Tensor]]:
+        output = torch.empty_like(x)
+        others = [output, None, None, None, None]
+        return {
+            name: call
+            for shot, share in [("one-shot", 1), ("two-shot", self._context.world_size)]
+            for name, call in self._variants(_in_rows(x, share), others, 0.0, output).items()
+            if name.startswith(shot)
+        }
+
+    def norms(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
     ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
         """Each returns normed and residual_out."""
-        context = self._context
         outputs = torch.empty_like(x), torch.empty_like(x)
+        return self._variants(x, [None, residual, weight, *outputs], eps, outputs)
 
-        def variant(*choices: bool) -> Callable[[], tuple[Tensor, Tensor]]:
-            def call() -> tuple[Tensor, Tensor]:
-                tensors = [self._workspace, x, residual, weight, *outputs]
-                if status := self._function(
-                    (ctypes.c_void_p * len(tensors))(*(each.data_ptr() for each in tensors)),
-                    *(context.rank, context.world_size, *x.shape, ctypes.c_float(eps)),
-                    *map(ctypes.c_bool, choices),
-                    ctypes.c_void_p(torch.cuda.current_stream().cuda_stream),
-                ):
-                    raise RuntimeError(f"FlashInfer's launch gave CUDA error {status}")
-                return outputs
+    def _variants(
+        self, x: Tensor, others: Sequence[Tensor | None], eps: float, result: Result
+    ) -> dict[str, Callable[[], Result]]:
+        context = self._context
 
-            return call
+        def call(*choices: bool) -> Result:
+            tensors = [self._workspace, x, *others]
+            pointers = [0 if each is None else each.data_ptr() for each in tensors]
+            self._launch(pointers, context.rank, context.world_size, *x.shape, eps, *choices)
+            return result
 
         shots = {"two-shot": False}
         if x.nbytes * context.world_size <= ONE_SHOT_BYTES:
             shots["one-shot"] = True
         sums = {"bf16 sums": False, "fp32 sums": True}
         # On a shared GPU, admitting the next kernel before the wait for peers can deadlock.
-        admissions = {"": False} | ({", early": True} if context.placement == "own-gpu" else {})
+        early = {"": False} | ({", early": True} if context.placement == "own-gpu" else {})
         return {
-            f"{shot}, {kind}{when}": variant(shots[shot], sums[kind], admissions[when])
-            for shot, kind, when in itertools.product(shots, sums, admissions)
+            f"{shot}, {kind}{when}": functools.partial(call, shots[shot], sums[kind], early[when])
+            for shot, kind, when in itertools.product(shots, sums, early)
         }

@@ -12,7 +12,7 @@ from torch import Tensor
 import common
 import flashinfer_peer
 import mylib
-import symmetric
+from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
 WIDTHS = [4096, 8192]
@@ -57,14 +57,14 @@ def measure(context: Context) -> dict[str, Any]:
     largest = 2 * max(WIDTHS) * max(MANY)
     # Raised, so that every size runs on the custom kernels.
     comm = mylib.init(name="bench", max_bytes=largest)
-    peer = flashinfer_peer.FusedNorm(context, largest)
+    peer = flashinfer_peer.FlashInfer(context, largest)
     compiled = torch.compile(add_and_normalize, dynamic=False)
     times = {}
     for width, rows in itertools.product(WIDTHS, FEW + MANY):
         x, sums = (each.view(rows, width) for each in common.make_input(context, 2 * rows * width))
         residual, weight = sums.flip(1), torch.linspace(0.5, 1.5, width).to(x)
         expected = add_and_normalize(sums.float(), residual.float(), weight.float())
-        calls = our_calls(x, residual, weight, compiled) | peer.variants(x, residual, weight, EPS)
+        calls = our_calls(x, residual, weight, compiled) | peer.norms(x, residual, weight, EPS)
         for name, call in calls.items():
             verify(name, call(), expected)
         count = 50 if rows in FEW else 20
