@@ -186,7 +186,7 @@ inline receive(first, second, field) {
 inline close() {
 #ifndef NO_CLOSING_BARRIER
   if
-  :: plan[step] == twoShot || plan[step] == lentTwoShot -> release(closing)
+  :: plan[step] != oneShot && plan[step] != lentOneShot -> release(closing)
   :: else ->
     atomic {
       mayDie();
