@@ -127,7 +127,8 @@ __global__ __launch_bounds__(kMaxThreads,
                              2) void pushMovesKernel(const __grid_constant__ Group group,
                                                      const __grid_constant__ MoveTask task,
                                                      const __grid_constant__ Items items) {
-  const Walk start = Walk::flat(sparedBlocks(group, items.count));
+  // Only block 0 is sure to hear from every peer, so it must not admit the next kernel before that.
+  const Walk start = Walk::flat(1);
   awaitEarlierKernels(group, task, items);
   Step step(group);
   const Pusher<T, kCapacity> pusher(step, group, task);
@@ -173,7 +174,7 @@ void pushMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, S
   const Items items = Items::of(task, group.worldSize - (spec.reduces() ? 1 : 0));
   launch(spec.reduces() ? instanceFor<Family<true>>(spec.dtype, group.worldSize)
                         : copying(group.worldSize),
-         pushLaunch(group, items.count, stream), group, task, items);
+         spreadLaunch(group, items.count, stream, 1), group, task, items);
 }
 
 void loadPushMoves(int worldSize) {
