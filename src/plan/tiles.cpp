@@ -17,9 +17,12 @@ TilePlan TilePlan::of(const Topology& topology, const AllreduceSpec& spec, int64
   const auto rowBytes = static_cast<int64_t>(width * elementBytes(spec.dtype));
   const auto bytes = static_cast<size_t>(allRows * rowBytes);
   const Route route = fusedRoute(topology, bytes);
+  if (route == Route::kCustom && bytes <= kTileBytes) {
+    return {route, allRows, false};
+  }
   // A tile's bias is the call's, so it must repeat with each row.
   if (topology.device == DeviceType::kCpu || topology.worldSize == 1 || route == Route::kNccl ||
-      bytes <= kTileBytes || spec.biasCount > width) {
+      spec.biasCount > width) {
     return {schedule(topology, spec).route, allRows, false};
   }
   const int64_t rows =

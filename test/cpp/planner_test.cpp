@@ -196,6 +196,8 @@ TEST(Planner, CutsOnlyLargeProductsOnOurOwnKernelsIntoTiles) {
   EXPECT_TRUE(plan.several);
   EXPECT_EQ(plan.rows, 2048);
   EXPECT_EQ(plan.scheduleOf(topology, floats(kMiB)).method, Method::kPullOneShot);
+  topology.tuning.maxBytes = kMiB;
+  EXPECT_EQ(tilesOf(topology, 2097).route, Route::kCustom);
   topology.maxBytes = kMiB;
   EXPECT_FALSE(tilesOf(topology, 2098).several);
   EXPECT_EQ(tilesOf(topology, 2098).route, Route::kNccl);
