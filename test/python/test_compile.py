@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import mylib
-from mylib.testing import on_ranks
+from mylib.testing import on_ranks, placement
 from reference import (
     KIB,
     WORLD_SIZES,
@@ -84,7 +84,8 @@ def twice(x):
     return y
 
 
-@on_ranks(*WORLD_SIZES, timeout=TIMEOUT)
+# The CPU has one route, and each further rank compiles for seconds.
+@on_ranks(*(WORLD_SIZES[:2] if placement(1) == "cpu" else WORLD_SIZES), timeout=TIMEOUT)
 def test_dynamic_shapes_each_take_their_own_route(ctx):
     torch._dynamo.reset()
     compiled = torch.compile(twice, fullgraph=True, dynamic=True)
