@@ -37,15 +37,13 @@ def add_world_size(parser: argparse.ArgumentParser) -> None:
 
 def byte_count(text: str) -> int:
     found = re.fullmatch(r"(\d+) ?(?:([KMG])i?)?B?", text, re.IGNORECASE)
-    count = int(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper()) if found else 0
-    if count == 0 or count % 16:
-        raise argparse.ArgumentTypeError(f"must be like 4096, 8K or 64M, in steps of 16: {text}")
-    return count
+    if not found:
+        raise argparse.ArgumentTypeError(f"must be like 4096, 8K or 64M, not {text}")
+    return int(found[1]) * 1024 ** " KMG".index((found[2] or " ").upper())
 
 
-def add_measuring(parser: argparse.ArgumentParser, smallest: str) -> None:
-    for name, default in [("--min-size", smallest), ("--max-size", "64M")]:
-        parser.add_argument(name, type=byte_count, default=default, help=f"(default: {default})")
+def add_measuring(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-size", type=byte_count, default="64M", help="(default: 64M)")
     parser.add_argument(
         "--inputs",
         choices=["ordinary", "empty"],
@@ -58,19 +56,20 @@ def add_measuring(parser: argparse.ArgumentParser, smallest: str) -> None:
     add_world_size(parser)
 
 
-def doubling_sizes(options: argparse.Namespace) -> list[int]:
-    if options.min_size > options.max_size:
-        raise UsageError("--min-size is above --max-size")
+def doubling_sizes(smallest: int, options: argparse.Namespace) -> list[int]:
+    if smallest > options.max_size:
+        raise UsageError(f"--max-size must be at least {smallest}")
     if options.transport != "auto" and _placement.placement(1) == _placement.CPU:
         raise UsageError("--transport is for GPUs")
-    count = (options.max_size // options.min_size).bit_length()
-    return [options.min_size << step for step in range(count)]
+    return [smallest << step for step in range((options.max_size // smallest).bit_length())]
 
 
 def check_writable(path: Path) -> None:
     """Before the work, so that none is lost."""
     folder = next(each for each in path.absolute().parents if os.path.exists(each))
-    if os.path.isdir(path) or not (folder.is_dir() and os.access(folder, os.W_OK)):
+    # A pipe or a device is written in place.
+    written = path if os.path.exists(path) and not os.path.isfile(path) else folder
+    if os.path.isdir(path) or not folder.is_dir() or not os.access(written, os.W_OK):
         raise UsageError(f"{path} cannot be written")
 
 
@@ -79,13 +78,14 @@ def on_all_ranks(
     options: argparse.Namespace,
     env: Mapping[str, str] | None = None,
 ) -> Result | None:
-    """Starts the ranks, or joins torchrun's. Returns rank 0's result, or None on the others."""
+    """Starts the ranks, or joins torchrun's. Returns rank 0's result, or None on the others. The
+    world's communicator reads no tuning file."""
     options.terminal = os.ttyname(2) if sys.stderr.isatty() else None
     if dist.is_torchelastic_launched():
-        with joined_to_torchrun() as context:
+        with joined_to_torchrun(tuning="") as context:
             result = function(context, options)
         return result if context.rank == 0 else None
-    with Ranks(options.world_size, env=env) as ranks:
+    with Ranks(options.world_size, env={**(env or {}), "MYLIB_TUNING": ""}) as ranks:
         return ranks.run(function, options, timeout=math.inf)[0]
 
 
@@ -103,7 +103,7 @@ def with_progress(
 
 
 @contextlib.contextmanager
-def joined_to_torchrun() -> Iterator[Context]:
+def joined_to_torchrun(tuning: str | None = None) -> Iterator[Context]:
     # Sharing a GPU takes preparation that only mylib.testing makes.
     own_gpu = _placement.gpus() >= int(os.environ["LOCAL_WORLD_SIZE"])
     placement = _placement.OWN_GPU if own_gpu else _placement.CPU
@@ -112,7 +112,7 @@ def joined_to_torchrun() -> Iterator[Context]:
         torch.cuda.set_device(device)
     dist.init_process_group("gloo")
     try:
-        with mylib.init(device=device) as comm:
+        with mylib.init(device=device, tuning=tuning) as comm:
             yield Context(comm.rank, comm.world_size, device, placement, comm)
     finally:
         dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -72,12 +73,17 @@ def read(path: Path, kind: str, version: int, keys: Collection[str]) -> dict[str
 
 def write(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
     """Leaves any old file whole until the new one is."""
+    text = json.dumps({"format": kind, "version": version} | content, indent=2, ensure_ascii=False)
+    if path.exists() and not path.is_file():
+        path.write_text(text + "\n", encoding="utf-8")
+        return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    text = json.dumps({"format": kind, "version": version} | content, indent=2, ensure_ascii=False)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         draft.write_text(text + "\n", encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, draft)
         os.replace(draft, path)
 
 

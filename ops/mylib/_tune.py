@@ -14,6 +14,8 @@ from mylib.testing import Context
 
 _NCCL = "nccl"
 _UNLIMITED = 2**62
+# What wins here is taken for all smaller sizes too.
+_SMALLEST = 2 * _timing.KIB
 # A kernel gives way only to one that is so much faster, or noise would cut the ranges up.
 _MARGIN = 1.02
 # A one-shot that takes so many times as long as a two-shot only falls further behind.
@@ -37,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="its other groups are kept (default: $MYLIB_TUNING, or ~/.config/mylib/tuning.json)",
     )
-    _commands.add_measuring(parser, "2K")
+    _commands.add_measuring(parser)
 
 
 def main(options: argparse.Namespace) -> int:
@@ -50,8 +52,8 @@ def main(options: argparse.Namespace) -> int:
             _tuning.read(path)
     except ValueError as error:
         raise _commands.UsageError(f"{error}; repair it, or move it away") from None
-    doubling = _commands.doubling_sizes(options)
-    options.sizes = sorted({*doubling, *(size * 3 // 32 * 16 for size in doubling[:-1])})
+    doubling = _commands.doubling_sizes(_SMALLEST, options)
+    options.sizes = sorted({*doubling, *(size * 3 // 2 for size in doubling[:-1])})
     if (measured := _commands.on_all_ranks(_on_rank, options)) is None:
         return 0
     if not measured.times:

@@ -86,14 +86,13 @@ def test_stored_results_of_version_1(tmp_path, capsys):
 def test_tune_writes_the_kernels_that_it_reports(tmp_path, capsys):
     path = tmp_path / "tuning.json"
     with mock.patch.dict(os.environ, MYLIB_TUNING=str(path)):
-        path.write_text('{"format": "mylib tuning", "version": 1, "groups": []}')
-        assert command("tune", *SIZES, "--inputs", "empty") == 0
+        assert command("tune", "--max-size", "8K", "--inputs", "empty") == 0
     (tuning,) = _tuning.read(path)
     lines = capsys.readouterr().out.splitlines()
     assert tuning.hardware in lines
     assert tuning.hardware.startswith("2 x ")
     rows = [line.split() for line in lines if " KiB" in line]
-    assert [row[0] for row in rows] == ["4", "6", "8", "12", "16"]
+    assert [row[0] for row in rows] == ["2", "3", "4", "6", "8"]
     for row in rows:
         assert row[-1] == next(kernel for end, kernel in tuning.ranges if int(row[0]) * 1024 <= end)
 
@@ -107,8 +106,12 @@ def test_mistakes_are_refused_before_any_work(tmp_path, capsys):
         (["bench", "--show", damaged], "line 1, column 2"),
         (["bench", "--json", damaged / "run.json"], "cannot be written"),
         (["bench", "--plot", "run.doc"], "must end in"),
-        (["bench", "--min-size", "1M", "--max-size", "1K"], "above --max-size"),
+        (["bench", "--min-size", "1M", "--max-size", "1K"], "--max-size must be at least"),
+        (["bench", "--min-size", "0"], "from 16 up"),
+        (["bench", "--json", damaged], "replaces only earlier results"),
     ]:
         assert command(*arguments) == 2
         assert problem in capsys.readouterr().err
+    with mock.patch.dict(os.environ, MYLIB_TUNING=str(damaged)):
+        assert command("bench") == 2
     assert damaged.read_text() == "{"

@@ -67,6 +67,7 @@ def test_the_error_names_the_damaged_place(tmp_path, old, new, error):
 def test_adding_a_group_keeps_the_rest(tmp_path):
     path = tmp_path / "tuning.json"
     path.write_text(VERSION_1, encoding="utf-8")
+    path.chmod(0o640)
     other = _tuning.Tuning("cpu", "2 x Fingers", [(10, "pull_one_shot")])
     for _ in range(2):
         _tuning.add(path, other)
@@ -74,6 +75,7 @@ def test_adding_a_group_keeps_the_rest(tmp_path):
     stored = json.loads(path.read_bytes())
     assert stored | {"groups": stored["groups"][:1]} == json.loads(VERSION_1)
     assert os.listdir(tmp_path) == [path.name]
+    assert path.stat().st_mode & 0o777 == 0o640
 
 
 def test_winners_become_ranges():

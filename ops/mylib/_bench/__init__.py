@@ -2,14 +2,16 @@
 
 import argparse
 import importlib.util
+import os
 from pathlib import Path
 
-from mylib import _commands
+from mylib import _commands, _tuning
 from mylib._bench import results
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _commands.add_measuring(parser, "2K")
+    parser.add_argument("--min-size", type=_commands.byte_count, default="2K", help="(default: 2K)")
+    _commands.add_measuring(parser)
     parser.add_argument(
         "--dtype", choices=results.DTYPES, default="bfloat16", help="(default: bfloat16)"
     )
@@ -18,6 +20,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="store the results there")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf to draw")
     parser.add_argument("--show", type=Path, metavar="FILE", help="take stored results instead")
+
+
+def _read_files(options: argparse.Namespace) -> results.Run | None:
+    """Returns the results to show. The other files are only checked."""
+    options.tuning = _tuning.path_for_init(None) or ""
+    if os.environ.get("RANK", "0") == "0":
+        if options.tuning and not options.show:
+            _tuning.read(options.tuning)
+        if options.json and options.json.is_file() and options.json.stat().st_size > 0:
+            try:
+                results.read(options.json)
+            except ValueError as error:
+                raise ValueError(f"--json replaces only earlier results, but {error}") from None
+    return results.read(options.show) if options.show else None
 
 
 def main(options: argparse.Namespace) -> int:
@@ -29,14 +45,14 @@ def main(options: argparse.Namespace) -> int:
         raise _commands.UsageError("--plot needs matplotlib: pip install matplotlib")
     for path in filter(None, [options.json, options.plot]):
         _commands.check_writable(path)
-    run: results.Run | None
-    if options.show:
-        try:
-            run = results.read(options.show)
-        except ValueError as error:
-            raise _commands.UsageError(error) from None
-    else:
-        options.sizes = _commands.doubling_sizes(options)
+    if options.min_size == 0 or options.min_size % 16:
+        raise _commands.UsageError("--min-size must be a multiple of 16, from 16 up")
+    try:
+        run = _read_files(options)
+    except ValueError as error:
+        raise _commands.UsageError(error) from None
+    if run is None:
+        options.sizes = _commands.doubling_sizes(options.min_size, options)
         run = _commands.on_all_ranks(measure.measure, options, symmetric.ENVIRONMENT)
     if run is None:
         return 0

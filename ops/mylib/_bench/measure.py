@@ -27,7 +27,7 @@ def measure(context: Context, options: argparse.Namespace) -> Run:
     assert isinstance(group, dist.ProcessGroup)
     points = []
     with (
-        mylib.init(device=context.device, name="bench", **settings) as comm,
+        mylib.init(device=context.device, name="bench", tuning=options.tuning, **settings) as comm,
         torch.inference_mode(),
     ):
         most = max(options.sizes) // dtype.itemsize
