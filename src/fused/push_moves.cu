@@ -41,7 +41,7 @@ struct Item {
 // Latency decides, so a thread has one rank's vector and not every rank's. A warp has one rank.
 struct Items {
   static Items of(const MoveTask& task, int parts) {
-    const uint32_t each = roundUp<uint32_t>(larger(task.longest, 1U), kWarp);
+    const auto each = roundUp<uint32_t>(larger(task.longest, 1U), kWarp);
     return {each, each * parts};
   }
 
