@@ -12,8 +12,7 @@ constexpr std::array kKernels{Kernel::kPushOneShot, Kernel::kPushTwoShot, Kernel
                               Kernel::kPullTwoShot};
 
 bool canTake(const Topology& topology, Kernel kernel, const AllreduceSpec& spec, bool mayPush) {
-  const bool named = spec.algorithm == Algorithm::kOneShot || spec.algorithm == Algorithm::kTwoShot;
-  if (named && spec.algorithm != algorithmOf(kernel)) {
+  if (namesShots(spec) && spec.algorithm != algorithmOf(kernel)) {
     return false;
   }
   if (kernel == Kernel::kPullOneShot || kernel == Kernel::kPullTwoShot) {

@@ -5,6 +5,10 @@
 
 namespace car {
 
+inline bool namesShots(const AllreduceSpec& spec) {
+  return spec.algorithm == Algorithm::kOneShot || spec.algorithm == Algorithm::kTwoShot;
+}
+
 struct KernelChoice {
   Kernel kernel;
   /// Otherwise it is predicted to be the fastest.

@@ -75,10 +75,6 @@ Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
   return large || !topology.hasHeaps() ? Route::kNccl : Route::kCustom;
 }
 
-bool namesShots(const AllreduceSpec& spec) {
-  return spec.algorithm == Algorithm::kOneShot || spec.algorithm == Algorithm::kTwoShot;
-}
-
 // NCCL's max and min drop NaN, and do not order the zeros.
 bool ncclLosesNaN(const AllreduceSpec& spec) {
   return isFloating(spec.dtype) && (spec.op == ReduceOp::kMax || spec.op == ReduceOp::kMin);
