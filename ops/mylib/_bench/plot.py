@@ -23,6 +23,6 @@ def plot(run: Run, path: Path) -> None:
         axes.xaxis.set_major_formatter(lambda size, _: size_name(size))
         axes.grid(alpha=0.3)
     times.legend()
-    figure.suptitle("\n".join([f"Sums of {run.dtype} on {run.hardware}", *run.notes[:2]]), size=10)
+    figure.suptitle("\n".join(run.heading()[:3]), size=10)
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

@@ -32,6 +32,9 @@ class Run:
         plain = point.size / point.microseconds / 1000
         return plain, plain * 2 * (self.world_size - 1) / self.world_size
 
+    def heading(self) -> list[str]:
+        return [f"Sums of {self.dtype} on {self.hardware}", *self.notes]
+
     def libraries(self) -> list[str]:
         return list(dict.fromkeys(point.library for point in self.points))
 
@@ -65,12 +68,11 @@ def table(run: Run) -> str:
     def cells_of(point: Point | None) -> tuple[str, ...]:
         if point is None:
             return ("-",) * 4
-        return *(
-            f"{each:.2f}" for each in (point.microseconds, *run.bandwidths(point))
-        ), point.kernel
+        numbers = point.microseconds, *run.bandwidths(point)
+        return *(f"{number:.2f}" for number in numbers), point.kernel
 
     libraries = run.libraries()
-    lines = [f"# {note}" for note in [f"Sums of {run.dtype} on {run.hardware}", *run.notes]]
+    lines = [f"# {note}" for note in run.heading()]
     lines.append((" " * 24 + "".join(f"  {name:^26}{'':19}" for name in libraries)).rstrip())
     lines.append(row("size", "count", [("time", "algbw", "busbw", "kernel")] * len(libraries)))
     lines.append(row("(B)", "(elements)", [("(us)", "(GB/s)", "(GB/s)", "")] * len(libraries)))
