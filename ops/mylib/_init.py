@@ -66,10 +66,7 @@ def init(
         place = _device(device)
         tunings = _tunings(tuning, place) if member.rank == 0 else []
         settings = (
-            _seconds(timeout),
-            -1 if max_bytes is None else min(_whole("max_bytes", max_bytes, 0), 2**63 - 1),
-            _of_type("deterministic", deterministic, bool),
-            _of_type("transport", transport, str),
+            *settings_of(timeout, max_bytes, deterministic, transport),
             *_tuning.flattened(tunings),
         )
         keys = _reserve(member, name, place.type)
@@ -94,6 +91,18 @@ def init(
         private.bind(handle, key[0])
     _warn_if_unused(tunings, communicator)
     return communicator
+
+
+def settings_of(
+    timeout: Any, max_bytes: Any, deterministic: Any, transport: Any
+) -> tuple[float, int, bool, str]:
+    """Checks them, and gives them as the library takes them."""
+    return (
+        _seconds(timeout),
+        -1 if max_bytes is None else min(_whole("max_bytes", max_bytes, 0), 2**63 - 1),
+        _of_type("deterministic", deterministic, bool),
+        _of_type("transport", transport, str),
+    )
 
 
 def _tunings(given: Any, device: torch.device) -> list[_tuning.Tuning]:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import mylib
 from mylib import _communicator
+from mylib._backend.channel import belongs_to_group
 from mylib.testing import _placement
 from mylib.testing._request import Reply, Request
 
@@ -97,7 +98,7 @@ def _position(comm: mylib.Communicator) -> tuple[int, int] | None:
 
 def _close_all(keep: mylib.Communicator | None, cancel: bool = False) -> None:
     for comm in list(_communicator.names.values()):
-        if comm is not None and comm is not keep:
+        if comm is not None and comm is not keep and (cancel or not belongs_to_group(comm)):
             comm._close(cancel)
 
 

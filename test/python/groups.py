@@ -1,0 +1,36 @@
+"""Process groups for the tests of the "car" backend."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+
+import mylib
+
+
+@contextlib.contextmanager
+def group_of(backend, ranks=None, **options):
+    """After a failure the ranks start anew, so then it is left alone."""
+    group = dist.new_group(
+        ranks, backend=backend, pg_options=mylib.BackendOptions(**options) if options else None
+    )
+    yield group
+    if isinstance(group, dist.ProcessGroup):
+        dist.destroy_process_group(group)
+
+
+def usual_backend(ctx):
+    return "nccl" if ctx.device.type == "cuda" else "gloo"
+
+
+@contextlib.contextmanager
+def operators_run():
+    """Gives a set, which afterwards holds the collectives that the profiler saw."""
+    names = set()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield names
+    names.update(
+        event.name.removesuffix(" (async)")
+        for event in profile.events()
+        if event.name.startswith(("mylib::car_", "gloo:", "nccl:"))
+    )
