@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mylib import _native  # noqa: F401
 
-_BLOCK_ELEMENTS = 32
+BLOCK_ELEMENTS = 32
 _BLOCK_BYTES = {"bf16": 64, "fp8": 34, "int8": 34, "int6": 26, "int4": 18}
 
 
@@ -19,7 +19,7 @@ def check_codec(codec: str) -> None:
 @torch.library.register_fake("mylib::car_encode")
 def _fake_encode(input: Tensor, codec: str) -> Tensor:
     check_codec(codec)
-    blocks = (input.numel() + _BLOCK_ELEMENTS - 1) // _BLOCK_ELEMENTS
+    blocks = (input.numel() + BLOCK_ELEMENTS - 1) // BLOCK_ELEMENTS
     return input.new_empty(blocks * _BLOCK_BYTES[codec], dtype=torch.uint8)
 
 

@@ -1,0 +1,180 @@
+"""The DDP hook: its codec, its error feedback and its state."""
+
+import io
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import reference
+import reference_codec
+from groups import group_of, usual_backend
+from mylib.ddp import CodecState, codec_hook
+from mylib.testing import on_ranks
+
+SHAPES = [(5, 31), (3,), (2, 3, 4, 5), (200,)]
+
+
+class Probe(nn.Module):
+    """Its gradients are its inputs."""
+
+    def __init__(self, shapes, dtype=torch.float32):
+        super().__init__()
+        zeros = (torch.zeros(shape, dtype=dtype) for shape in shapes)
+        self.weights = nn.ParameterList(
+            x.to(memory_format=torch.channels_last) if x.dim() == 4 else x for x in zeros
+        )
+
+    def forward(self, *gradients):
+        pairs = zip(self.weights, gradients, strict=True)
+        return sum((weight * gradient.conj()).real.sum() for weight, gradient in pairs)
+
+
+def hooked(ctx, group, module, codec="int4", **options):
+    model = DistributedDataParallel(module.to(ctx.device), process_group=group, bucket_cap_mb=5e-4)
+    model.register_comm_hook(state := CodecState(model, codec, **options), codec_hook)
+    return model, state
+
+
+def step(ctx, model, seed, spoil=None):
+    """Returns every rank's gradients by parameter, and what DDP made of them."""
+    given = [
+        reference.inputs(ctx, weight.shape, weight.dtype, seed * 10 + place)
+        if not weight.is_complex()
+        else [x * (1 - 2j) for x in reference.inputs(ctx, weight.shape, seed=seed)]
+        for place, weight in enumerate(model.parameters())
+    ]
+    if spoil is not None:
+        given[0][0].view(-1)[0] = spoil
+    model.zero_grad()
+    model(*(xs[ctx.rank].to(ctx.device) for xs in given)).backward()
+    return given, [weight.grad.cpu() for weight in model.parameters()]
+
+
+def residuals(ctx, state):
+    return state.state_dict()["residuals"][f"rank{ctx.rank}"]
+
+
+@pytest.mark.parametrize("error_feedback", [False, True])
+@pytest.mark.parametrize("backend", ["car", "usual"])
+@on_ranks(3)
+def test_the_first_step_is_an_allreduce_with_the_codec(ctx, backend, error_feedback):
+    with group_of(backend if backend == "car" else usual_backend(ctx)) as group:
+        for codec, count in (("int8", 333), ("int4", 192), ("fp8", 5)):
+            model, _ = hooked(ctx, group, Probe([(count,)]), codec, error_feedback=error_feedback)
+            (xs,), (result,) = step(ctx, model, 0)
+            assert torch.equal(result, reference_codec.reduce(xs, codec, "avg"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex64])
+@on_ranks(3)
+def test_feedback_loses_nothing(ctx, dtype):
+    """What was delivered and what is still owed add up to what was given, for each parameter. DDP
+    lays its buckets out anew after the first step."""
+    with group_of("car") as group:
+        model, state = hooked(ctx, group, Probe(SHAPES, dtype))
+        missing = [0] * len(SHAPES)
+        for seed in range(12):
+            given, results = step(ctx, model, seed)
+            for place, (xs, result) in enumerate(zip(given, results, strict=True)):
+                missing[place] += sum(xs) / ctx.world_size - result
+        for owed, expected in zip(residuals(ctx, state).values(), missing, strict=True):
+            dist.all_reduce(total := owed.cpu().contiguous().clone())
+            torch.testing.assert_close(total / ctx.world_size, expected, atol=1e-4, rtol=0)
+            assert 0 < expected.abs().max() < 6
+
+
+@on_ranks(2)
+def test_an_overflow_shows_and_does_not_last(ctx):
+    with group_of("car") as group:
+        model, _ = hooked(ctx, group, Probe(SHAPES, torch.float16))
+        assert not step(ctx, model, 0, spoil=torch.inf)[1][0].isfinite().all()
+        given, results = step(ctx, model, 1)
+        for xs, result in zip(given, results, strict=True):
+            torch.testing.assert_close(result, sum(xs) / 2, atol=6, rtol=0)
+
+
+@on_ranks(2)
+def test_sparse_gradients_go_whole(ctx):
+    with group_of("car") as group:
+        model, _ = hooked(ctx, group, nn.Embedding(5, 2, sparse=True))
+        (model(torch.tensor([ctx.rank, 4], device=ctx.device)) * 0.3).sum().backward()
+        expected = torch.tensor([0.15, 0.15, 0, 0, 0.3]).expand(2, 5).t()
+        assert torch.equal(model.module.weight.grad.to_dense().cpu(), expected)
+
+
+@on_ranks(2)
+def test_a_saved_state_goes_on_where_it_was(ctx):
+    with group_of("car") as group:
+        model, state = hooked(ctx, group, Probe([(100,)]))
+        for seed in range(3):
+            step(ctx, model, seed)
+        torch.save(state.state_dict(), file := io.BytesIO())
+        expected = step(ctx, model, 3)[1]
+
+        model, state = hooked(ctx, group, Probe([(100,)]))
+        assert not torch.equal(step(ctx, model, 3)[1][0], expected[0])
+        state.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu"))
+        assert torch.equal(step(ctx, model, 3)[1][0], expected[0])
+
+
+@on_ranks(2)
+def test_distributed_checkpoints_keep_each_ranks_own(ctx, tmp_path):
+    from torch.distributed import checkpoint
+
+    with group_of("car") as group:
+        model, saved = hooked(ctx, group, Probe(SHAPES))
+        step(ctx, model, 0)
+        checkpoint.save({"hook": saved}, checkpoint_id=tmp_path, process_group=group)
+        _, loaded = hooked(ctx, group, Probe(SHAPES))
+        checkpoint.load({"hook": loaded}, checkpoint_id=tmp_path, process_group=group)
+        torch.testing.assert_close(residuals(ctx, loaded), residuals(ctx, saved), atol=0, rtol=0)
+
+
+@on_ranks(2)
+def test_version_1_loads_and_what_does_not_fit_changes_nothing(ctx):
+    own = {"weights.0": torch.tensor([1.0, 2.0]), "weights.1": torch.tensor([3.0])}
+    stored = {"version": 1, "world_size": 2, "residuals": {"rank0": own, "rank1": own}}
+
+    def with_own(**changes):
+        return stored | {"residuals": {f"rank{ctx.rank}": own | changes}}
+
+    with group_of("car") as group:
+        _, state = hooked(ctx, group, Probe([(2,), (1,)]))
+        for message, bad in {
+            "must come from": own,
+            "version 2": stored | {"version": 2},
+            "of 4 ranks": stored | {"world_size": 4},
+            "each rank must save": stored | {"residuals": {f"rank{1 - ctx.rank}": own}},
+            r"differ in the residuals \['extra'\]": with_own(extra=torch.ones(1)),
+            r"'weights.1' must be a tensor of \[1\]": with_own(**{"weights.1": torch.ones(2)}),
+        }.items():
+            with pytest.raises(ValueError, match=message):
+                state.load_state_dict(bad)
+            assert not any(residual.any() for residual in residuals(ctx, state).values())
+        state.load_state_dict(stored)
+        torch.testing.assert_close(residuals(ctx, state), own, check_device=False)
+        _, state = hooked(ctx, group, Probe([(2,), (1,)]), error_feedback=False)
+        with pytest.raises(ValueError, match="need error_feedback=True"):
+            state.load_state_dict(stored)
+
+
+@on_ranks(2)
+def test_bad_arguments(ctx):
+    with group_of("car") as group:
+        model, state = hooked(ctx, group, Probe([(2,)]))
+        with pytest.raises(ValueError, match="model must be a DistributedDataParallel"):
+            CodecState(model.module)
+        with pytest.raises(ValueError, match="codec 'none'"):
+            CodecState(model, "none")
+        other = DistributedDataParallel(Probe([(2,)]).to(ctx.device), process_group=group)
+        other.register_comm_hook(state, codec_hook)
+        with pytest.raises(ValueError, match="another model"):
+            step(ctx, other, 0)
+    os.environ["MYLIB_HOST_ID"] = f"host-{ctx.rank}"
+    with group_of("gloo") as group, pytest.raises(NotImplementedError, match="codec_hook cannot"):
+        CodecState(DistributedDataParallel(Probe([(2,)]), process_group=group))
+    del os.environ["MYLIB_HOST_ID"]
