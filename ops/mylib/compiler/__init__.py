@@ -1,0 +1,48 @@
+"""A `torch.compile` pass that gives a program's allreduces to car. See docs/compiler.md."""
+
+import functools
+import hashlib
+from pathlib import Path
+
+from mylib._native import private
+from mylib.compiler import _internals, _order, _report, _rewrite
+from mylib.compiler._report import Allreduce
+
+__all__ = ["Allreduce", "disable", "enable", "report"]
+
+
+def enable(*, fuse: bool = True, replicated: bool = False) -> None:
+    """Switches the pass on for what Inductor compiles from now on, and starts a new report.
+
+    Call it on every rank, with the same arguments, and after setting any passes of your own.
+
+    Args:
+        fuse: Also take in the bias, residual, RMSNorm and FP8 quantization after an allreduce.
+        replicated: Your promise that those biases and residuals are the same on every rank, as in
+            tensor parallelism. It lets two-shot calls stay fused too.
+    """
+    for name, value in (("fuse", fuse), ("replicated", replicated)):
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be a bool, not {value!r}")
+    _report.clear()
+    _internals.install(
+        on_traced=_order.note_program_order,
+        on_final=functools.partial(_rewrite.rewrite, fuse=fuse, replicated=replicated),
+        key=f"mylib {_digest_of_sources()} {private.has_cuda()} {fuse} {replicated}",
+    )
+
+
+def disable() -> None:
+    """Switches the pass off. What is already compiled stays so until `torch.compiler.reset()`."""
+    _internals.uninstall()
+
+
+def report() -> list[Allreduce]:
+    """What became of each compiled allreduce that has run since `enable`, in that order."""
+    return _report.entries()
+
+
+def _digest_of_sources() -> str:
+    folder = Path(__file__).parent
+    files = [*sorted(folder.glob("*.py")), *sorted(folder.parent.glob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

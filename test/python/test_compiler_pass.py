@@ -1,0 +1,297 @@
+"""mylib.compiler on programs that call torch's functional collectives."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.utils import counters
+from torch.distributed import _functional_collectives as functional
+from torch.utils.checkpoint import checkpoint
+
+import mylib
+import reference
+import reference_codec
+from groups import group_of, operators_run, usual_backend
+from mylib.testing import Ranks, on_ranks
+from reference import assert_same_bits, calls_of, inputs, needs_gpu
+
+TIMEOUT = 600
+PLAIN, NORM, FP8 = "car_allreduce", "car_allreduce_rmsnorm", "car_allreduce_rmsnorm_fp8"
+WIDTH = 64
+
+
+@contextlib.contextmanager
+def enabled(**options):
+    torch._dynamo.reset()
+    counters.clear()
+    mylib.compiler.enable(**options)
+    try:
+        yield
+    finally:
+        mylib.compiler.disable()
+
+
+def operators():
+    return [entry.operator for entry in mylib.compiler.report()]
+
+
+def summed(x, group, op="sum"):
+    return functional.wait_tensor(functional.all_reduce(x, op, group))
+
+
+def rmsnorm(h, weight):
+    """As Hugging Face's Llama has it."""
+    wide = h.to(torch.float32)
+    wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)
+    return weight * wide.to(h.dtype)
+
+
+def to_fp8(x, scale):
+    return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def own_scales(x):
+    return to_fp8(x, x.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 448)
+
+
+# Each takes the sum, the residual, and a row that serves as weight and bias.
+FUSED = {
+    "llama": (NORM, lambda s, r, w: (rmsnorm(h := r + s, w), h)),
+    "bias": (NORM, lambda s, r, w: (rmsnorm(h := s + w + r, w), h)),
+    "no residual": (NORM, lambda s, r, w: (rmsnorm(s, w),)),
+    "gemma": (NORM, lambda s, r, w: (rmsnorm(s + r, 1.0 + w),)),
+    "torch's": (NORM, lambda s, r, w: (torch.rms_norm(s + r, [WIDTH], w, 1e-6),)),
+    "static scale": (FP8, lambda s, r, w: to_fp8(rmsnorm(s + r, w), w[:1].abs())),
+    "row scales": (FP8, lambda s, r, w: own_scales(rmsnorm(s + r, w))),
+    "block scales": (FP8, lambda s, r, w: own_scales(rmsnorm(s + r, w).unflatten(-1, (-1, 32)))),
+}
+LOOKALIKES = {
+    "sum is kept": (PLAIN, lambda s, r, w: (rmsnorm(s + r, w), s)),
+    "scaled residual": (PLAIN, lambda s, r, w: (rmsnorm(torch.add(s, r, alpha=2), w),)),
+    "difference": (PLAIN, lambda s, r, w: (rmsnorm(s - r, w),)),
+    "weight for each row": (PLAIN, lambda s, r, w: (rmsnorm(s + r, r),)),
+    "columns": (PLAIN, lambda s, r, w: (w * (s * (s.pow(2).mean(0, True) + 1e-5).rsqrt()),)),
+    "other rows": (PLAIN, lambda s, r, w: (w * (s * (r.pow(2).mean(-1, True) + 1e-5).rsqrt()),)),
+    "norm is kept": (NORM, lambda s, r, w: (*own_scales(n := rmsnorm(s + r, w)), n)),
+    "other limits": (NORM, lambda s, r, w: to_fp8(rmsnorm(s + r, w).clamp(-1, 1), w[:1].abs())),
+}
+
+
+def assert_alike(actual, expected, label):
+    """FP8 is made from unrounded values, and so may land on the next code."""
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), label
+        step = {"rtol": 1 / 8, "atol": 2**-9} if got.dtype.itemsize == 1 else {}
+        torch.testing.assert_close(
+            got.cpu().float(), wanted.float(), **step, msg=lambda text: f"{label}: {text}"
+        )
+
+
+@pytest.mark.parametrize("kind", ["fused", "lookalikes"])
+@on_ranks(2, timeout=TIMEOUT)
+def test_patterns(ctx, kind):
+    """Each rank has a residual of its own, which a fusion must not mix up."""
+    cases = FUSED if kind == "fused" else LOOKALIKES
+    xs = inputs(ctx, (len(cases), 6, WIDTH))
+    residual, weight = inputs(ctx, (6, WIDTH), seed=1)[ctx.rank], reference.random((WIDTH,))
+
+    def program(parts, r, w):
+        pairs = zip(parts, cases.values(), strict=True)
+        return [after(summed(x, dist.group.WORLD), r, w) for x, (_, after) in pairs]
+
+    with enabled(), operators_run() as names:
+        parts = [x.to(ctx.device, copy=True) for x in xs[ctx.rank]]
+        compiled = torch.compile(program, fullgraph=True)
+        results = compiled(parts, residual.to(ctx.device), weight.to(ctx.device))
+    assert dict(zip(cases, operators(), strict=True)) == {k: v[0] for k, v in cases.items()}
+    assert all(bool(entry.reason) == (kind != "fused") for entry in mylib.compiler.report())
+    assert "gloo:all_reduce" not in names
+    for result, total, name in zip(results, reference.reduce(xs), cases, strict=True):
+        assert_alike(result, cases[name][1](total, residual, weight), name)
+
+
+def layer(x, residual, weight, group):
+    return rmsnorm(h := summed(x, group) + residual, weight), h
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+@on_ranks(2, timeout=TIMEOUT)
+def test_dynamic_rows_on_both_algorithms(ctx, replicated):
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    weight, algorithms = reference.random((WIDTH,)), []
+    with enabled(replicated=replicated):
+        for rows in (5, 2**13):
+            xs = inputs(ctx, (rows, WIDTH))
+            residual = inputs(ctx, (rows, WIDTH), seed=1)[0 if replicated else ctx.rank]
+            tensors = [each.to(ctx.device) for each in (xs[ctx.rank], residual, weight)]
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                normed, h = compiled(*tensors, dist.group.WORLD)
+            assert_same_bits(h, reference.reduce(xs) + residual)
+            torch.testing.assert_close(normed.cpu(), rmsnorm(h.cpu(), weight))
+            algorithms.append(ctx.comm.explain(tensors[0]).algorithm)
+    apart = "two_shot" in algorithms and not replicated
+    assert operators() == [NORM, PLAIN][: 1 + apart]
+
+
+def cache_hits_of_a_layer(ctx):
+    xs, weight = inputs(ctx, (4, WIDTH)), reference.random((WIDTH,))
+    tensors = [each.to(ctx.device) for each in (xs[ctx.rank], xs[0], weight)]
+    with enabled():
+        normed, _ = torch.compile(layer, fullgraph=True)(*tensors, dist.group.WORLD)
+    torch.testing.assert_close(normed.cpu(), rmsnorm(reference.reduce(xs) + xs[0], weight))
+    assert operators() == [NORM]
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+
+@pytest.mark.slow
+def test_a_new_process_runs_a_cached_graph(tmp_path):
+    for _ in range(2):
+        with Ranks(2, env={"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}) as ranks:
+            hits = ranks.run(cache_hits_of_a_layer, timeout=TIMEOUT)
+    assert hits == [1, 1]
+
+
+def tangle(x, rank, group):
+    """Each call has its own size, and the ranks use different results."""
+    first = functional.all_reduce(x[:3] * 1, "max", group)
+    explicit = reference.allreduce(x[:4])
+    product = functional.all_reduce(x[:5] * 1, "product", group)
+    late = functional.all_reduce(x[:6] * 1, "avg", group)
+    results = [functional.wait_tensor(each) for each in (first, product, late)]
+    return [*results, explicit] if rank == 0 else [explicit, *results[::-1]]
+
+
+class CountingPass:
+    """Inductor's base class is put under it once Inductor is needed."""
+
+    calls = 0
+
+    def __call__(self, graph):
+        CountingPass.calls += 1
+
+    def uuid(self):
+        return "counting"
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_order_the_users_pass_and_the_cache(ctx):
+    from torch._inductor import config, custom_graph_pass, utils
+
+    theirs = type("Theirs", (CountingPass, custom_graph_pass.CustomGraphPass), {})()
+    CountingPass.calls = 0
+    a, b = xs = inputs(ctx, (8,))
+    expected = [torch.maximum(a, b)[:3], (a * b)[:5], ((a + b) / 2)[:6]]
+    expected = [*expected, (a + b)[:4]] if ctx.rank == 0 else [(a + b)[:4], *expected[::-1]]
+    reports = []
+    with config.patch(post_grad_custom_post_pass=theirs), utils.fresh_cache():
+        for hits in (0, 1):
+            before = calls_of(ctx.comm)
+            with enabled():
+                compiled = torch.compile(tangle, fullgraph=True)
+                results = compiled(xs[ctx.rank].to(ctx.device), ctx.rank, dist.group.WORLD)
+            torch.testing.assert_close([each.cpu() for each in results], expected, rtol=0, atol=0)
+            assert calls_of(ctx.comm) - before >= 3, "the world's communicator should serve"
+            assert counters["inductor"]["fxgraph_cache_hit"] == hits
+            assert config.post_grad_custom_post_pass is theirs
+            reports.append(sorted(map(str, mylib.compiler.report())))
+    assert CountingPass.calls == 1
+    assert reports[0] == reports[1]
+    assert sorted(operators(), key=str) == [None, PLAIN, PLAIN]
+    assert any("left alone (car_allreduce has no product" in line for line in reports[0])
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_the_groups_codec_and_the_switch(ctx):
+    xs = inputs(ctx, (4, WIDTH))
+    x = xs[ctx.rank].to(ctx.device)
+    with group_of("car", codec="int8") as group:
+        with enabled():
+            result = torch.compile(summed, fullgraph=True)(x, group)
+        assert operators() == [PLAIN]
+        assert_same_bits(result, reference_codec.reduce(xs, "int8"))
+    with group_of(usual_backend(ctx)) as group:
+        for options, operator in ((enabled(), "mylib"), (contextlib.nullcontext(), "torch")):
+            torch._dynamo.reset()
+            with options, operators_run() as names:
+                result = torch.compile(summed, fullgraph=True)(x, group)
+            assert_same_bits(result, reference.reduce(xs))
+            assert (f"{usual_backend(ctx)}:all_reduce" in names) == (operator == "torch")
+
+
+def test_bad_options():
+    with pytest.raises(ValueError, match="replicated must be a bool"):
+        mylib.compiler.enable(replicated="yes")
+
+
+def llama(ctx):
+    """Returns the unsharded model too."""
+    import transformers
+    from torch.distributed.tensor import parallel
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 96, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=2, use_cache=False, **sizes)
+    whole = transformers.LlamaModel(config).to(ctx.device).eval()
+    for name, parameter in whole.named_parameters():
+        if "norm" in name:
+            torch.nn.init.normal_(parameter, mean=1)
+    styles = {"colwise": parallel.ColwiseParallel, "rowwise": parallel.RowwiseParallel}
+    plan = {name: styles[style]() for name, style in config.base_model_tp_plan.items()}
+    mesh = dist.init_device_mesh(ctx.device.type, (ctx.world_size,))
+    return parallel.parallelize_module(copy.deepcopy(whole), mesh, plan), whole
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_hugging_faces_llama(ctx):
+    pytest.importorskip("transformers")
+    model, whole = (each.bfloat16() for each in llama(ctx))
+    tokens = torch.arange(10, device=ctx.device).view(2, 5)
+    torch._dynamo.reset()
+    with torch.no_grad():
+        mylib.compiler.enable(replicated=True)
+        model = torch.compile(model, fullgraph=True)
+        result = model(tokens).last_hidden_state
+        report = mylib.compiler.report()
+        mylib.compiler.disable()
+        expected = whole(tokens).last_hidden_state
+    assert (result - expected).norm() <= 0.03 * expected.norm()
+    assert [entry.operator for entry in report] == [NORM] * 4
+    assert report[-1].source.endswith("down_proj")
+
+
+@pytest.mark.slow
+@on_ranks(2, timeout=TIMEOUT)
+def test_gradients_with_checkpointing(ctx):
+    model, whole = llama(ctx)
+    x = reference.random((2, 5, WIDTH)).to(ctx.device)
+
+    def loss(model):
+        first, second = model.layers
+        hidden = x + checkpoint(first.mlp, first.input_layernorm(x), use_reentrant=False)
+        return second.mlp(second.input_layernorm(hidden)).square().sum()
+
+    with enabled():
+        torch.compile(loss, fullgraph=True)(model).backward()
+    assert len(operators()) >= 4
+    assert None not in operators()
+    loss(whole).backward()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        gradient = ours.grad.full_tensor() if hasattr(ours.grad, "full_tensor") else ours.grad
+        torch.testing.assert_close(gradient, theirs.grad)
+
+
+@needs_gpu
+@on_ranks(2, timeout=TIMEOUT)
+def test_reduce_overhead(ctx):
+    residual, weight = (reference.random(shape) for shape in ((4, WIDTH), (WIDTH,)))
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    before = calls_of(ctx.comm)
+    with enabled():
+        for turn in range(8):
+            xs = inputs(ctx, (4, WIDTH), seed=turn)
+            _, h = compiled(xs[ctx.rank].cuda(), residual.cuda(), weight.cuda(), dist.group.WORLD)
+            assert_same_bits(h, reference.reduce(xs) + residual)
+    assert operators() == [NORM]
+    assert calls_of(ctx.comm) - before < 8, "the later calls should have been replays"
