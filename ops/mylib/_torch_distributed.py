@@ -1,6 +1,7 @@
 """Every use of torch's private interfaces that the process-group backend and the hooks make."""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -35,6 +36,15 @@ def let_compiled_code_wait(outputs: Sequence[Tensor], work: dist.Work) -> None:
             c10d._register_work(output, work)
 
 
+def gpu_in_use() -> torch.device | None:
+    """The current one, unless this process has not touched it."""
+    if torch.cuda.is_initialized():
+        index = torch.cuda.current_device()
+        if torch._C._cuda_hasPrimaryContext(index):
+            return torch.device("cuda", index)
+    return None
+
+
 def construct_group(group: Any, store: dist.Store, rank: int, size: int) -> None:
     construct: Any = dist.ProcessGroup.__init__
     try:
@@ -55,7 +65,7 @@ def gloo_and_nccl(place: Any, timeout: timedelta | None) -> dict[str, Any]:
     backends = {
         "cpu": api.ProcessGroupGloo(dist.PrefixStore("gloo", place.store), *member, timeout)
     }
-    if dist.is_nccl_available() and torch.cuda.device_count() > 0:
+    if dist.is_nccl_available() and torch.cuda.is_available():
         options = api.ProcessGroupNCCL.Options()
         options._timeout = timeout
         options.global_ranks_in_group = place.global_ranks_in_group
@@ -95,8 +105,14 @@ def start_together(
     return [work]
 
 
-def size_of_message_batch() -> int | None:
-    """If a send or receive comes from `batch_isend_irecv`, that call's count of them.
+def caller_names(method: str) -> bool:
+    """Inside `method`: whether Python code has called it, rather than torch's C++."""
+    frame = sys._getframe(1).f_back
+    return frame is not None and method in frame.f_code.co_names
+
+
+def message_batch() -> tuple[object, int] | None:
+    """If a send or receive comes from `batch_isend_irecv`, that call and its count of them.
 
     Older versions announce a batch only to groups of torch's own class.
     """
@@ -105,7 +121,7 @@ def size_of_message_batch() -> int | None:
         if frame is None:
             break
         if frame.f_code.co_name == "batch_isend_irecv" and "p2p_op_list" in frame.f_locals:
-            return len(frame.f_locals["p2p_op_list"])
+            return frame, len(frame.f_locals["p2p_op_list"])
         frame = frame.f_back
     return None
 

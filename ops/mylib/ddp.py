@@ -44,6 +44,9 @@ class CodecState:
             if parameter.requires_grad and name not in model.parameters_to_ignore
         }
         self._codec = codec
+        # By its rank in the world, since a distributed checkpoint may hold several DDP groups.
+        rank = dist.get_rank() if dist.is_initialized() else model.process_group.rank()
+        self._key = f"rank{rank}"
         self._channel = _backend.channel_of(model.process_group, model.device.type)
         self._channel.require(model.device, "mylib.ddp.codec_hook")
         self._residuals = _feedback.Residuals(parameters) if error_feedback else None
@@ -54,7 +57,7 @@ class CodecState:
         return {
             "version": _VERSION,
             "world_size": self._channel.world_size,
-            "residuals": {self._own_key(): own},
+            "residuals": {self._key: own},
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -71,26 +74,25 @@ class CodecState:
                 "it, which loses one step's rounding error"
             )
         by_rank = state_dict.get("residuals")
-        if not isinstance(by_rank, Mapping) or not isinstance(
-            by_rank.get(self._own_key()), Mapping
-        ):
+        if not isinstance(by_rank, Mapping) or not isinstance(by_rank.get(self._key), Mapping):
             raise ValueError(
-                f"state_dict has no residuals of {self._own_key()}; each rank must save its own"
+                f"state_dict has no residuals of {self._key}; each rank must save its own"
             )
-        own = by_rank[self._own_key()]
+        own = by_rank[self._key]
         if self._residuals is not None:
             self._residuals.load(own)
         elif own:
             raise ValueError("state_dict has residuals, which need error_feedback=True")
 
-    def _own_key(self) -> str:
-        return f"rank{self._channel.rank}"
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has no hook, so that of its state is just the `state_dict`."""
+        return dict, (self.state_dict(),)
 
 
 def codec_hook(state: CodecState, bucket: dist.GradBucket) -> Future[Tensor]:
     """For `model.register_comm_hook(CodecState(model), codec_hook)`. Averages, as DDP does."""
     if not isinstance(state, CodecState):
-        raise ValueError(f"state must be a mylib.ddp.CodecState, not {state!r}")
+        raise ValueError(f"state must be a mylib.ddp.CodecState, not {type(state).__name__}")
     channel, gradients = state._channel, bucket.buffer()
     channel.require(gradients.device, "mylib.ddp.codec_hook")
     inputs = [gradients]
@@ -103,4 +105,4 @@ def codec_hook(state: CodecState, bucket: dist.GradBucket) -> Future[Tensor]:
         call = functools.partial(_feedback.average, channel, gradients, residual, state._codec)
         inputs.append(residual)
     work = channel.issue("mylib::codec_hook", call, [gradients], inputs, asynchronous=True)
-    return work.get_future().then(lambda done: done.value()[0])
+    return work._plain_future().then(lambda done: done.value()[0])

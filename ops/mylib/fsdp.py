@@ -15,13 +15,14 @@ __all__ = ["set_codec"]
 
 
 def set_codec(model: nn.Module, codec: str) -> None:
-    """Has every sharded part of `model` reduce its gradients with `codec`.
+    """Has every sharded part of `model` reduce its gradients with `codec`, or with "none".
 
     Parameters are still gathered exactly. The mesh may have any backend.
     """
     from torch.distributed.fsdp import FSDPModule
 
-    _codec.check_codec(codec)
+    if codec != "none":
+        _codec.check_codec(codec)
     modules = model.modules() if isinstance(model, nn.Module) else ()
     sharded: list[Any] = [module for module in modules if isinstance(module, FSDPModule)]
     if not sharded:

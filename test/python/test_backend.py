@@ -229,6 +229,26 @@ def test_messages(ctx):
         dist.barrier(group)
 
 
+@on_ranks(2)
+def test_batches_of_cpu_messages_do_not_wait_for_each_other(ctx):
+    x, got, peer = torch.tensor([ctx.rank]), torch.tensor([-1]), 1 - ctx.rank
+    with group_of("car", timeout=20) as group:
+        works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, got, peer, group)])
+        works += dist.batch_isend_irecv([dist.P2POp(dist.isend, x, peer, group)])
+        for work in works:
+            work.wait()
+        assert got.item() == peer
+
+
+@on_ranks(2)
+def test_lists_keep_their_dtype_under_autocast(ctx):
+    xs = inputs(ctx, (2, 3), torch.float16)
+    with group_of("car") as group, torch.autocast(ctx.device.type, torch.bfloat16):
+        x = own(ctx, xs)
+        dist.reduce_scatter(output := x.new_empty(3), list(x), group=group)
+    check(output, reference.reduce(xs)[ctx.rank])
+
+
 @on_ranks(3)
 def test_a_subgroup_counts_its_own_ranks(ctx):
     with group_of("car", [1, 2]) as group:

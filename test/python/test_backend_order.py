@@ -11,7 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
 
+import mylib
 from groups import group_of
 from mylib.testing import Ranks, on_ranks
 from reference import needs_gpu
@@ -86,6 +89,39 @@ def test_a_callback_may_make_calls_and_wait_for_them(ctx):
         assert [future.wait()[0].item() for future in futures] == [4 * n for n in range(20)]
 
 
+@pytest.mark.parametrize("way", ["then", "chain", "add_done_callback", "collect_all"])
+@on_ranks(2)
+def test_a_callbacks_call_follows_those_issued_before_it_was_attached(ctx, way):
+    """Rank 0's first call is still under way by then, and rank 1's is over."""
+    with group_of("car") as group:
+        set_up(ctx, group)
+        a, b, c = (full(ctx, value) for value in (1, 10, 100))
+        if ctx.rank == 1:
+            dist.barrier()
+        first = dist.all_reduce(a, group=group, async_op=True)
+        future = first.get_future()
+        if way == "chain":
+            future = future.then(lambda _: None)
+        if ctx.rank == 1:
+            future.wait()
+        second = dist.all_reduce(b, group=group, async_op=True)
+        made = threading.Event()
+
+        def third(_):
+            second.wait()
+            dist.all_reduce(c, group=group, async_op=True).get_future().wait()
+            made.set()
+
+        if way == "collect_all":
+            future = torch.futures.collect_all([future])
+        (future.add_done_callback if way == "add_done_callback" else future.then)(third)
+        if ctx.rank == 0:
+            dist.barrier()
+        until(made.is_set)
+        dist.barrier(group)
+        assert [x[0].item() for x in (a, b, c)] == [2, 20, 200]
+
+
 @on_ranks(2)
 def test_a_call_that_falls_back_keeps_its_place(ctx):
     with group_of("car") as group:
@@ -115,18 +151,40 @@ def test_destroying_waits_for_queued_calls_and_leaves_no_thread(ctx):
     assert threading.active_count() <= threads
 
 
-@pytest.mark.parametrize("way", ["wait", "future", "functional"])
+@pytest.mark.parametrize("way", ["wait", "future", "then", "functional", "coalesced"])
 @on_ranks(2)
 def test_an_error_reaches_whoever_waits(ctx, way):
     with group_of("car") as group:
         x = torch.ones(4 + ctx.rank)
+
+        def start():
+            return dist.all_reduce(x, group=group, async_op=True)
+
+        def coalesced():
+            with dist._coalescing_manager(group, x.device, async_ops=True) as manager:
+                start()
+            manager.wait()
+
         wait = {
-            "wait": lambda: dist.all_reduce(x, group=group, async_op=True).wait(),
-            "future": lambda: dist.all_reduce(x, group=group, async_op=True).get_future().wait(),
+            "wait": lambda: start().wait(),
+            "future": lambda: start().get_future().wait(),
+            "then": lambda: start().get_future().then(lambda done: done.value()).wait(),
+            "coalesced": coalesced,
             "functional": lambda: funcol.all_reduce(x, "sum", group) + 1,
         }[way]
         with pytest.raises(RuntimeError, match="ranks disagree"):
             wait()
+
+
+@on_ranks(2)
+def test_an_error_reaches_ddps_backward_through_a_python_hook(ctx):
+    with group_of("car") as group:
+        model = DistributedDataParallel(torch.nn.Linear(2, 2), process_group=group)
+        model.register_comm_hook(group, default_hooks.allreduce_hook)
+        loss = model(torch.ones(2)).sum()
+        call = loss.backward if ctx.rank == 0 else lambda: dist.all_reduce(loss, group=group)
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            call()
 
 
 @on_ranks(2)
@@ -154,6 +212,59 @@ def test_the_timeouts(ctx):
             with pytest.raises(RuntimeError, match="timed out after 1 s waiting for rank 1"):
                 dist.all_reduce(torch.ones(1), group=group)
         dist.barrier()
+
+
+def subgroups_timeouts(ctx):
+    dist.destroy_process_group()
+    options = mylib.BackendOptions(timeout=5)
+    dist.init_process_group("car", pg_options=options, store=dist.HashStore(), rank=0, world_size=1)
+    groups = dist.new_group([0]), dist.new_group([0], timeout=timedelta(seconds=7))
+    limit = dist.AllreduceOptions()
+    limit.timeout = timedelta(seconds=30)
+    for group, seconds in zip(groups, (5, 7), strict=True):
+        with pytest.warns(UserWarning, match=f"its group's {seconds} s"):
+            group.allreduce([torch.ones(1)], limit).wait()
+
+
+def test_a_subgroup_takes_the_worlds_timeout_unless_it_has_its_own():
+    with Ranks(1, placement="cpu") as ranks:
+        ranks.run(subgroups_timeouts)
+
+
+@on_ranks(2)
+def test_only_a_barrier_may_outlast_the_groups_timeout(ctx):
+    with group_of("car", timeout=1) as group:
+        options = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=30)
+        with pytest.warns(UserWarning, match="cannot wait longer than its group's 1 s"):
+            group.allreduce([torch.ones(1)], options).wait()
+        time.sleep(1.3 * ctx.rank)
+        assert group.barrier(timeout=options.timeout).wait()
+
+
+@on_ranks(2)
+def test_a_message_does_not_seem_done_before_its_block_ends(ctx):
+    with group_of("car") as group:
+        x = torch.full((2,), float(ctx.rank))
+        with dist._coalescing_manager(group, x.device):
+            work = (dist.isend if ctx.rank else dist.irecv)(x, 1 - ctx.rank, group)
+            with pytest.raises(RuntimeError, match="has not started"):
+                work.wait()
+        work.wait()
+        assert x.tolist() == [1, 1]
+
+
+@needs_gpu
+@on_ranks(2)
+def test_a_failed_gpu_call_shows_in_its_work_and_at_the_end(ctx):
+    group = dist.new_group(backend="car")
+    set_up(ctx, group)
+    work = dist.all_reduce(full(ctx, 1, 4 + ctx.rank), group=group, async_op=True)
+    with pytest.raises(RuntimeError, match="ranks disagree"):
+        work.wait(timedelta(seconds=30))
+    assert not work.is_success()
+    with pytest.warns(UserWarning, match="has failed: .*ranks disagree"):
+        dist.destroy_process_group(group)
 
 
 @on_ranks(2)

@@ -1,5 +1,6 @@
 """The DDP hook: its codec, its error feedback and its state."""
 
+import copy
 import io
 import os
 
@@ -122,15 +123,27 @@ def test_a_saved_state_goes_on_where_it_was(ctx):
 
 
 @on_ranks(2)
-def test_distributed_checkpoints_keep_each_ranks_own(ctx, tmp_path):
+def test_a_hooked_model_can_be_copied(ctx):
+    model, state = hooked(ctx, None, Probe(SHAPES))
+    step(ctx, model, 0)
+    assert copy.deepcopy(model).state_dict().keys() == model.state_dict().keys()
+    _, loaded = hooked(ctx, None, Probe(SHAPES))
+    loaded.load_state_dict(copy.deepcopy(state))
+    torch.testing.assert_close(residuals(ctx, loaded), residuals(ctx, state), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@on_ranks(2)
+def test_distributed_checkpoints_keep_each_ranks_own(ctx, tmp_path, replicas):
     from torch.distributed import checkpoint
 
-    with group_of("car") as group:
+    with group_of("car", [0]) as first, group_of("car", [1]) as second, group_of("car") as both:
+        group = both if replicas == 2 else (first, second)[ctx.rank]
         model, saved = hooked(ctx, group, Probe(SHAPES))
         step(ctx, model, 0)
-        checkpoint.save({"hook": saved}, checkpoint_id=tmp_path, process_group=group)
+        checkpoint.save({"hook": saved}, checkpoint_id=tmp_path, process_group=both)
         _, loaded = hooked(ctx, group, Probe(SHAPES))
-        checkpoint.load({"hook": loaded}, checkpoint_id=tmp_path, process_group=group)
+        checkpoint.load({"hook": loaded}, checkpoint_id=tmp_path, process_group=both)
         torch.testing.assert_close(residuals(ctx, loaded), residuals(ctx, saved), atol=0, rtol=0)
 
 

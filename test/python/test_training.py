@@ -179,6 +179,10 @@ def test_fsdp_with_a_codec(ctx, backend):
         model(xs[ctx.rank].to(ctx.device)).trace().backward()
         expected = reference.reduce([reference_codec.round_trip(x, "int4") for x in xs], "avg")
         assert torch.equal(model[0].weight.grad.full_tensor().cpu(), expected)
+        mylib.fsdp.set_codec(model, "none")
+        model.zero_grad()
+        model(xs[ctx.rank].to(ctx.device)).trace().backward()
+        assert torch.equal(model[0].weight.grad.full_tensor().cpu(), reference.reduce(xs, "avg"))
 
 
 @on_ranks(2)

@@ -17,11 +17,11 @@ dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "
 
 def options_of(group: dist.ProcessGroup) -> BackendOptions | None:
     """None for a group of another backend."""
-    return group.settings if isinstance(group, CarGroup) else None
+    return group._settings if isinstance(group, CarGroup) else None
 
 
 def channel_of(group: dist.ProcessGroup, device_type: str) -> Channel:
     """For a group of any backend. Collective the first time."""
     if isinstance(group, CarGroup):
-        return group.channels[device_type]
+        return group._channels[device_type]
     return channel_beside(group, device_type)

@@ -207,7 +207,8 @@ def _scaled(tensor: Tensor, how: Reduction) -> Tensor:
 def _flat(whole: Tensor | Sequence[Tensor]) -> Tensor:
     if isinstance(whole, Tensor):
         return whole if whole.dim() == 1 else whole.reshape(-1)
-    return torch.cat([tensor.reshape(-1) for tensor in whole])
+    # With `out`, autocast leaves it alone.
+    return torch.cat([tensor.reshape(-1) for tensor in whole], out=whole[0].new_empty(0))
 
 
 def _fill(whole: Tensor | Sequence[Tensor], flat: Tensor) -> None:

@@ -9,8 +9,10 @@ import functools
 import os
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -44,9 +46,12 @@ class Channel:
         self.name = name
         self.rank = rank
         self.world_size = world_size
+        self.timeout = options._timeout or timedelta.max
         self.why_unavailable: str | None = None
         self.communicator: Communicator | None = None
         self.lane: CpuLane | GpuLane | None = CpuLane() if device_type == "cpu" else None
+        self.batch: list[Work] | None = None
+        """In a coalescing block, its asynchronous calls."""
         self._key = (name, device_type)
         self._open = functools.partial(
             _init.init,
@@ -86,13 +91,19 @@ class Channel:
     ) -> Work:
         """`name` is for the profiler."""
         if self.lane is None:
-            self.lane = GpuLane((inputs or outputs)[0].device)
+            self.lane = GpuLane((inputs or outputs)[0].device, self.check)
         if not asynchronous:
             self.lane.run(call)
             return DONE
         work = self.lane.start(name, call, outputs, inputs)
         _torch_distributed.let_compiled_code_wait(outputs, work)
+        if self.batch is not None:
+            self.batch.append(work)
         return work
+
+    def check(self, wait: bool = False) -> None:
+        if self.communicator is not None:
+            self.communicator.check(wait)
 
     def refuse(self, tensor: Tensor) -> None:
         """Counts a call that was not made, so that the next is not paired with the peers' one."""
@@ -108,6 +119,8 @@ class Channel:
         try:
             if self.lane is not None and not cancel:
                 self.lane.close()
+                if isinstance(self.lane, GpuLane):
+                    self._warn_of_failure()
         finally:
             if self.communicator is not None:
                 self.communicator._close(cancel)
@@ -115,6 +128,13 @@ class Channel:
         self.communicator = None
         if isinstance(self.lane, CpuLane):
             self.lane.close()
+
+    def _warn_of_failure(self) -> None:
+        """Nothing else would tell of the last call's. Raising would stop a job that recovers."""
+        try:
+            self.check(wait=True)
+        except RuntimeError as error:
+            warnings.warn(f"a collective of this group has failed: {error}", stacklevel=1)
 
     def _connect(self, device: torch.device) -> None:
         if device.type == "cuda" and not private.has_cuda():

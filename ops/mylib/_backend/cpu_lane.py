@@ -5,9 +5,10 @@ queue itself, so that a call that is waited for at once costs no switch of threa
 """
 
 import collections
+import functools
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,22 +16,23 @@ from torch import Tensor
 from torch.futures import Future
 
 from mylib import _torch_distributed
+from mylib._backend.cpu_future import LaneFuture
 from mylib._backend.work import Call, Work, late
 
 
 class CpuLane:
     def __init__(self) -> None:
-        self._queued: collections.deque[_Queued] = collections.deque()
+        self._queued: collections.deque[Call] = collections.deque()
         self._turn = threading.RLock()
-        # The thread that is running the queue. Calls that it issues come from futures' callbacks.
-        # They go first, since the ranks differ in how much the main thread has queued by then.
-        self._server: int | None = None
+        # The thread that is in a `call_back`. What it issues there goes ahead of the queue.
+        self._calling_back: int | None = None
+        self._serving = 0
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def run(self, call: Call) -> None:
         with self._turn:
-            if self._queued:
+            if self._queued and self._calling_back is None:
                 self._serve()
             with _torch_distributed.without_autograd():
                 call()
@@ -41,46 +43,69 @@ class CpuLane:
         work = _Queued(self, call, outputs)
         if _torch_distributed.is_profiling():
             # The profiler does not see the lane's thread.
-            _torch_distributed.record_until(f"{name} (async)", work.get_future())
-        if self._server == threading.get_ident():
-            work.run()
-            return work
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="mylib-async", daemon=True)
-            self._thread.start()
-        self._queued.append(work)
-        self._bell.put(True)
+            _torch_distributed.record_until(f"{name} (async)", work._plain_future())
+        if self._calling_back == threading.get_ident():
+            work._run()
+        else:
+            self._enqueue(work._run)
         return work
 
-    def help_with(self, work: "_Queued") -> None:
-        if self._turn.acquire(blocking=False):
+    def call_back(self, callback: Call, ready: bool) -> None:
+        """Runs it after all that is queued now. The calls that it makes take that place too."""
+        if ready and self._turn.acquire(blocking=False):
             try:
-                self._serve(until=work)
+                if self._calling_back is not None or not self._queued:
+                    self._run_ahead(callback)
+                    return
+            finally:
+                self._turn.release()
+        self._enqueue(functools.partial(self._run_ahead, callback))
+
+    def help_until(self, done: Callable[[], bool]) -> None:
+        if not done() and self._turn.acquire(blocking=False):
+            try:
+                self._serve(done)
             finally:
                 self._turn.release()
 
     def close(self) -> None:
         """Waits for the queued calls."""
-        thread, self._thread = self._thread, None
+        with self._turn:
+            in_callback = self._serving > 0 or self._calling_back is not None
+            self._serve()
+            thread, self._thread = self._thread, None
         if thread is not None:
             self._bell.put(False)
-            if self._server != threading.get_ident():
+            if not in_callback:
                 thread.join()
+
+    def _enqueue(self, item: Call) -> None:
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._work, name="mylib-async", daemon=True)
+            self._thread.start()
+        self._queued.append(item)
+        self._bell.put(True)
+
+    def _run_ahead(self, callback: Call) -> None:
+        before, self._calling_back = self._calling_back, threading.get_ident()
+        try:
+            callback()
+        finally:
+            self._calling_back = before
 
     def _work(self) -> None:
         while self._bell.get():
             with self._turn:
                 self._serve()
 
-    def _serve(self, until: "_Queued | None" = None) -> None:
-        if self._server is not None:
-            return
+    def _serve(self, done: Callable[[], bool] = lambda: False) -> None:
+        """A callback that waits for a later call comes here again."""
+        self._serving += 1
         try:
-            self._server = threading.get_ident()
-            while self._queued and not (until is not None and until.is_completed()):
-                self._queued.popleft().run()
+            while self._queued and not done():
+                self._queued.popleft()()
         finally:
-            self._server = None
+            self._serving -= 1
 
 
 class _Queued(Work):
@@ -94,7 +119,7 @@ class _Queued(Work):
         self._running.acquire()
         self._triggers: list[Future[None]] = []
 
-    def run(self) -> None:
+    def _run(self) -> None:
         assert self._call is not None
         try:
             with _torch_distributed.without_autograd():
@@ -117,7 +142,7 @@ class _Queued(Work):
 
     def _wait(self, timeout: timedelta | None) -> None:
         if timeout is None:
-            self._lane.help_with(self)
+            self._lane.help_until(self.is_completed)
         if not self.is_completed():
             if self._running.acquire(timeout=timeout.total_seconds() if timeout else -1):
                 self._running.release()
@@ -133,6 +158,14 @@ class _Queued(Work):
         return self._outputs
 
     def get_future(self) -> Future[Any]:
+        # DDP's C++ attaches no callback of the user's, and sees errors only in a plain future.
+        if not _torch_distributed.caller_names("get_future"):
+            return self._plain_future()
+        future = LaneFuture(self._lane)
+        future._follow(self._plain_future())
+        return future
+
+    def _plain_future(self) -> Future[Any]:
         # C++ takes `set_exception` for a result. Only a callback that raises gives it an error.
         trigger: Future[None] = Future()
         future = trigger.then(lambda _: self.result())

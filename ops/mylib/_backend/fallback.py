@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mylib import _torch_distributed
+from mylib._backend.work import Work
 
 
 class Fallback:
@@ -28,8 +29,10 @@ class Fallback:
         if (work := getattr(self.group, name)(*args)) is not None:
             work.wait()
 
-    def meet(self) -> None:
-        self._backends["cpu"].barrier(dist.BarrierOptions()).wait()
+    def meet(self, timeout: timedelta) -> None:
+        options = dist.BarrierOptions()
+        options.timeout = timeout
+        self._backends["cpu"].barrier(options).wait()
 
     def connect(self, device: torch.device) -> None:
         """Programs count on their first collective to set NCCL up, for later calls of only some
@@ -38,13 +41,18 @@ class Fallback:
             self.run("allreduce", [torch.zeros(1, device=device)])
 
 
-class Messages:
-    """Sends and receives that are to start together. NCCL may hang if they start one by one."""
+class Messages(Work):
+    """Sends and receives that are to start together. NCCL may hang if they start one by one.
 
-    def __init__(self, fallback: Fallback, count: int | None = None) -> None:
+    `batch` is the `message_batch` that they come from, or None in a coalescing block.
+    """
+
+    def __init__(self, fallback: Fallback, batch: tuple[object, int] | None = None) -> None:
+        super().__init__()
         self.tensors: list[Tensor] = []
+        self.batch = batch
+        self.started: Work | None = None
         self._group = fallback.group
-        self._count = count
         self._starts: list[Callable[[], dist.Work | None]] = []
 
     def add(self, name: str, tensors: Sequence[Tensor], peer: int, tag: int) -> None:
@@ -52,7 +60,18 @@ class Messages:
         self._starts.append(functools.partial(getattr(self._group, name), tensors, peer, tag))
 
     def is_full(self) -> bool:
-        return len(self._starts) == self._count
+        return self.batch is not None and len(self._starts) == self.batch[1]
+
+    def is_completed(self) -> bool:
+        return self.started is not None and self.started.is_completed()
+
+    def exception(self) -> BaseException | None:
+        return None if self.started is None else self.started.exception()
+
+    def _wait(self, timeout: timedelta | None) -> None:
+        if self.started is None:
+            raise RuntimeError("the message has not started, as its coalescing block has not ended")
+        self.started.wait(timeout)
 
     def exchange(self, device: torch.device) -> None:
         if not self._starts:

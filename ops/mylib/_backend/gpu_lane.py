@@ -15,9 +15,20 @@ from mylib._backend.work import Call, Work, late
 _POLL_SECONDS = 1e-4
 
 
+def hold_host(event: torch.cuda.Event, timeout: timedelta | None = None) -> None:
+    """Polls, so that Ctrl-C ends it."""
+    start = time.monotonic()
+    while not event.query():
+        if timeout is not None and time.monotonic() - start > timeout.total_seconds():
+            raise late(timeout)
+        time.sleep(_POLL_SECONDS)
+
+
 class GpuLane:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, check: Call) -> None:
+        """`check` raises if a call has failed, without waiting."""
         self._device = device
+        self._check = check
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._fork = torch.cuda.Event()
         # The end of the last asynchronous call. A communicator orders its own calls across streams,
@@ -45,7 +56,11 @@ class GpuLane:
             end.record(self._stream)
             if not torch.cuda.is_current_stream_capturing():
                 self._last = end
-        return _Streamed(self._device, end, outputs)
+        return _Streamed(self._device, end, outputs, self._check)
+
+    def mark(self) -> torch.cuda.Event:
+        """Follows the lane's calls so far, and the current stream's work."""
+        return self.start("", lambda: None, [], [])._end
 
     def close(self) -> None:
         """The communicator waits for its own calls."""
@@ -55,11 +70,12 @@ class _Streamed(Work):
     """As with NCCL, waiting holds up the current stream, and the host only if it sets a limit."""
 
     def __init__(
-        self, device: torch.device, end: torch.cuda.Event, outputs: Sequence[Tensor]
+        self, device: torch.device, end: torch.cuda.Event, outputs: Sequence[Tensor], check: Call
     ) -> None:
         super().__init__()
         self._device = device
         self._end = end
+        self._check = check
         self._outputs = list(outputs)
 
     def is_completed(self) -> bool:
@@ -68,15 +84,15 @@ class _Streamed(Work):
     def _wait(self, timeout: timedelta | None) -> None:
         self._end.wait(torch.cuda.current_stream(self._device))
         if timeout is not None:
-            self.hold_host(timeout)
+            hold_host(self._end, timeout)
+            self._check()
 
-    def hold_host(self, timeout: timedelta | None = None) -> None:
-        """Polls, so that Ctrl-C ends it."""
-        start = time.monotonic()
-        while not self.is_completed():
-            if timeout is not None and time.monotonic() - start > timeout.total_seconds():
-                raise late(timeout)
-            time.sleep(_POLL_SECONDS)
+    def exception(self) -> BaseException | None:
+        try:
+            self._check()
+        except RuntimeError as error:
+            return error
+        return None
 
     def result(self) -> list[Tensor]:
         return self._outputs

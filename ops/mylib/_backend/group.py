@@ -15,7 +15,7 @@ from mylib import _torch_distributed
 from mylib._backend import calls
 from mylib._backend.channel import Channel, name_for
 from mylib._backend.fallback import Fallback, Messages
-from mylib._backend.gpu_lane import GpuLane
+from mylib._backend.gpu_lane import GpuLane, hold_host
 from mylib._backend.options import BackendOptions
 from mylib._backend.work import DONE, NO_LIMIT, Call, in_turn
 
@@ -30,13 +30,11 @@ def create(place: Any, options: Any) -> "CarGroup":
     """`place` is what torch tells the maker of a backend."""
     if options is None:
         world = dist.group.WORLD
-        options = world.settings if isinstance(world, CarGroup) else BackendOptions()
+        options = world._given if isinstance(world, CarGroup) else BackendOptions()
         if isinstance(world, CarGroup) and place.timeout != dist.default_pg_timeout:
             options = dataclasses.replace(options, timeout=None)
     if not isinstance(options, BackendOptions):
         raise ValueError(f"pg_options must be a mylib.BackendOptions, not {options!r}")
-    if options.timeout is None:
-        options = dataclasses.replace(options, timeout=place.timeout)
     return CarGroup(place, options)
 
 
@@ -81,8 +79,13 @@ def _submit(
         raise NotImplementedError('the "car" backend takes no config for a collective')
     if (limit := opts.timeout) <= NO_LIMIT:
         return channel.issue(name, call, outputs, inputs, opts.asyncOp)
+    if inputs and limit > channel.timeout:
+        warnings.warn(
+            f"a call cannot wait longer than its group's {channel.timeout.total_seconds():g} s",
+            stacklevel=1,
+        )
     work = channel.issue(name, call, outputs, inputs, asynchronous=True)
-    work.limit = limit
+    work._limit = limit
     if not opts.asyncOp:
         work.wait()
     return work
@@ -97,21 +100,23 @@ def _tensors_in(argument: Any) -> list[Tensor]:
 class CarGroup(dist.ProcessGroup):
     """Torch has renamed several of these methods, so they have each name."""
 
-    def __init__(self, place: Any, settings: BackendOptions) -> None:
+    def __init__(self, place: Any, given: BackendOptions) -> None:
         store, rank, size = place.store, place.group_rank, place.group_size
         _torch_distributed.construct_group(self, store, rank, size)
-        self.settings = settings
+        self._given = given
+        settings = dataclasses.replace(given, timeout=given.timeout or place.timeout)
+        self._settings = settings
         self._store = store
         self._reduction = calls.reductions(settings.codec)
         self._fallback = Fallback(place, settings._timeout)
         self._fallback.serve(self)
         self._messages: Messages | None = None
         name = name_for(place.group_id)
-        self.channels = {
+        self._channels = {
             "cpu": Channel(store, rank, size, name, "cpu", settings),
             "cuda": Channel(store, rank, size, name, "cuda", settings, self._fallback.connect),
         }
-        self.channels["cpu"].serves(_CPU)
+        self._channels["cpu"].serves(_CPU)
 
     def getBackendName(self) -> str:
         return NAME
@@ -212,14 +217,21 @@ class CarGroup(dist.ProcessGroup):
     @_collective(dist.BarrierOptions, overloaded=True)
     def barrier(self, opts: Any) -> dist.Work:
         """As with NCCL, no rank leaves before every rank's GPU has come that far."""
-        cpu, gpu = self.channels["cpu"], self.channels["cuda"]
+        cpu, gpu = self._channels["cpu"], self._channels["cuda"]
         steps: list[Call] = []
+        if opts.device_ids and torch.cuda.is_available():
+            gpu.serves(torch.device("cuda", opts.device_ids[0]))
         if isinstance(gpu.lane, GpuLane):
-            steps.append(gpu.lane.start("", lambda: None, [], []).hold_host)
-        if gpu.communicator is not None:
-            steps.append(functools.partial(gpu.communicator.check, wait=False))
-        meet = functools.partial(calls.meet, cpu) if cpu.serves(_CPU) else self._fallback.meet
-        steps.append(meet)
+            steps.append(functools.partial(hold_host, gpu.lane.mark()))
+        elif (device := _torch_distributed.gpu_in_use()) is not None:
+            event = torch.cuda.current_stream(device).record_event()
+            steps.append(functools.partial(hold_host, event))
+        # An asynchronous one must not wait for the calls that are issued after it.
+        steps.append(functools.partial(gpu.check, wait=not opts.asyncOp))
+        if cpu.serves(_CPU) and opts.timeout <= cpu.timeout:
+            steps.append(functools.partial(calls.meet, cpu))
+        else:
+            steps += [cpu.check, functools.partial(self._fallback.meet, opts.timeout)]
         return _submit(cpu, "c10d::barrier", in_turn(steps), [], [], opts)
 
     all_gather_single = _allgather_base
@@ -242,15 +254,18 @@ class CarGroup(dist.ProcessGroup):
     def _start_coalescing(self, device: torch.device) -> None:
         """NCCL must not know yet: our own calls in between would become part of its batch."""
         self._messages = Messages(self._fallback)
+        self._channels["cpu"].batch = []
 
     def _end_coalescing(self, device: torch.device) -> dist.Work:
         messages, self._messages = self._messages, None
-        channel = self.channels["cuda" if device.type == "cuda" else "cpu"]
+        channel = self._channels["cuda" if device.type == "cuda" else "cpu"]
+        works, self._channels["cpu"].batch = self._channels["cpu"].batch or [], None
         if messages is None or not (messages.tensors or channel.lane):
             return DONE
-        # In the lane, its work stands for the batch's collectives too.
-        call = functools.partial(messages.exchange, device)
-        return channel.issue("c10d::coalesced", call, [], messages.tensors, asynchronous=True)
+        # Torch drops the works of the block's collectives, so this one stands for them too.
+        call = in_turn([*(work.wait for work in works), lambda: messages.exchange(device)])
+        messages.started = channel.issue("c10d::coalesced", call, [], messages.tensors, True)
+        return messages.started
 
     def split_group(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError('the "car" backend has no split_group; use new_group')
@@ -263,18 +278,18 @@ class CarGroup(dist.ProcessGroup):
         )
 
     def shutdown(self) -> None:
-        for channel in self.channels.values():
+        for channel in self._channels.values():
             channel.close()
         self._fallback.group.shutdown()
 
     def abort(self) -> None:
         self._fallback.group.abort()
-        for channel in self.channels.values():
+        for channel in self._channels.values():
             channel.close(cancel=True)
 
     def _serving(self, tensor: Tensor, sparse: bool = False) -> Channel | None:
         """The channel, if the operators can take such a tensor."""
-        channel = self.channels["cuda" if tensor.is_cuda else "cpu"]
+        channel = self._channels["cuda" if tensor.is_cuda else "cpu"]
         fits = (tensor.is_cuda or tensor.is_cpu) and (
             (tensor.layout is torch.strided and not tensor.is_quantized)
             or (sparse and tensor.is_sparse)
@@ -317,14 +332,14 @@ class CarGroup(dist.ProcessGroup):
     def _fall_back(self, name: str, *args: Any) -> dist.Work:
         """The first argument holds the outputs, and the last is the options."""
         tensors = _tensors_in(args)
-        channel = self.channels["cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"]
+        channel = self._channels["cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"]
         if "reduce" in name and any(tensor.is_floating_point() for tensor in tensors):
             self._warn_of_lost_options(name, channel)
         call = functools.partial(self._fallback.run, name, *args)
         return channel.issue(f"c10d::{name}", call, _tensors_in(args[0]), tensors, args[-1].asyncOp)
 
     def _warn_of_lost_options(self, name: str, channel: Channel) -> None:
-        if self.settings.codec != "none" or self.settings.deterministic:
+        if self._settings.codec != "none" or self._settings.deterministic:
             why = channel.why_unavailable or "mylib has no such reduction"
             warnings.warn(
                 f"this {name.strip('_')} goes to gloo or NCCL, without the group's codec or "
@@ -334,9 +349,15 @@ class CarGroup(dist.ProcessGroup):
 
     def _message(self, name: str, tensors: _Tensors, peer: int, tag: int) -> dist.Work | None:
         """Our own have no tags, and a send of ours may wait for its receive."""
-        if self._messages is None:
-            if (count := _torch_distributed.size_of_message_batch()) is None:
-                return getattr(self._fallback.group, name)(tensors, peer, tag)
-            self._messages = Messages(self._fallback, count)
+        if self._messages is not None and self._messages.batch is None:
+            self._messages.add(name, tensors, peer, tag)
+            return self._messages
+        # Gloo needs no batches.
+        batch = _torch_distributed.message_batch() if tensors[0].is_cuda else None
+        if batch is None:
+            return getattr(self._fallback.group, name)(tensors, peer, tag)
+        # Another is left only if its call has raised.
+        if self._messages is None or self._messages.batch != batch:
+            self._messages = Messages(self._fallback, batch)
         self._messages.add(name, tensors, peer, tag)
         return self._end_coalescing(tensors[0].device) if self._messages.is_full() else None

@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
+from torch.futures import Future
 
 Call = Callable[[], object]
 NO_LIMIT = timedelta(0)
@@ -16,15 +18,19 @@ class Work(dist.Work):
     Torch's own work around a future is no use here, since its `wait` swallows errors.
     """
 
-    limit: timedelta | None = None
+    _limit: timedelta | None = None
     """The timeout that the call was given, for a `wait` that has none."""
 
     def wait(self, timeout: timedelta | None = NO_LIMIT) -> bool:
-        self._wait(timeout if timeout is not None and timeout > NO_LIMIT else self.limit)
+        self._wait(timeout if timeout is not None and timeout > NO_LIMIT else self._limit)
         return True
 
     def _wait(self, timeout: timedelta | None) -> None:
         pass
+
+    def _plain_future(self) -> Future[Any]:
+        """For callbacks that make no collective."""
+        return self.get_future()
 
     def is_completed(self) -> bool:
         return True
