@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -112,6 +113,21 @@ def test_patterns(ctx, kind):
         assert_alike(result, cases[name][1](total, residual, weight), name)
 
 
+@on_ranks(2, timeout=TIMEOUT)
+def test_a_plain_call_keeps_a_layout_that_is_read_by_strides(ctx):
+    def program(x, residual, weight):
+        dist.all_reduce(x)
+        return rmsnorm(h := residual.t() + x, weight), h.as_strided((6,), (1,)) * 2
+
+    xs, residual = inputs(ctx, (6, WIDTH)), reference.random((WIDTH, 6))
+    tensors = (xs[ctx.rank], residual, reference.random((WIDTH,)))
+    with enabled():
+        compiled = torch.compile(program, fullgraph=True)
+        _, column = compiled(*(each.to(ctx.device, copy=True) for each in tensors))
+    assert operators() == [PLAIN]
+    assert_same_bits(column, (residual.t() + reference.reduce(xs))[:, 0] * 2)
+
+
 def layer(x, residual, weight, group):
     return rmsnorm(h := summed(x, group) + residual, weight), h
 
@@ -218,6 +234,19 @@ def test_the_groups_codec_and_the_switch(ctx):
                 result = torch.compile(summed, fullgraph=True)(x, group)
             assert_same_bits(result, reference.reduce(xs))
             assert (f"{usual_backend(ctx)}:all_reduce" in names) == (operator == "torch")
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_a_thread_compiles_with_the_pass_and_check_raises_its_failure(ctx):
+    compiled = torch.compile(summed, fullgraph=True)
+    x = torch.ones(4 + ctx.rank, device=ctx.device)
+    with group_of(usual_backend(ctx)) as group, enabled(), ThreadPoolExecutor(1) as thread:
+        mylib.compiler.check()
+        thread.submit(compiled, x, group).exception()
+        assert operators() == [PLAIN]
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            mylib.compiler.check()
+    mylib.compiler.check()
 
 
 def test_bad_options():

@@ -5,10 +5,10 @@ import hashlib
 from pathlib import Path
 
 from mylib._native import private
-from mylib.compiler import _internals, _order, _report, _rewrite
+from mylib.compiler import _groups, _internals, _order, _report, _rewrite
 from mylib.compiler._report import Allreduce
 
-__all__ = ["Allreduce", "disable", "enable", "report"]
+__all__ = ["Allreduce", "check", "disable", "enable", "report"]
 
 
 def enable(*, fuse: bool = True, replicated: bool = False) -> None:
@@ -40,6 +40,15 @@ def disable() -> None:
 def report() -> list[Allreduce]:
     """What became of each compiled allreduce that has run since `enable`, in that order."""
     return _report.entries()
+
+
+def check(wait: bool = True) -> None:
+    """`Communicator.check` for each communicator that compiled calls use.
+
+    A graph's replay passes through no host code, so nothing else would raise its failure.
+    """
+    for communicator in _groups.communicators():
+        communicator.check(wait)
 
 
 def _digest_of_sources() -> str:

@@ -39,6 +39,8 @@ def _fuse(call: Node, terms: Sum, norm: Norm, replicated: bool) -> tuple[Node, s
         raise _UnfitError("the sum has other users than the residual and the norm")
     if _escapes(norm.square, [norm.result]):
         raise _UnfitError("a value inside the norm has other users, such as the backward")
+    if _strides_matter(norm):
+        raise _UnfitError("the norm's input is not contiguous, and the graph reads by strides")
     reason = ""
     if found := _patterns.quantizations(norm):
         try:
@@ -91,6 +93,12 @@ def _check_arguments(call: Node, norm: Norm) -> None:
         and abs(norm.weight_offset) <= _FLOAT32_MAX
     ):
         raise _UnfitError("the norm's weight is not one row, in the input's dtype or float32")
+
+
+def _strides_matter(norm: Norm) -> bool:
+    """The operators' results are contiguous, whatever the layout of those that they replace."""
+    reads_by_strides = any("as_strided" in str(node.target) for node in norm.rows.graph.nodes)
+    return reads_by_strides and not _internals.surely_contiguous(value(norm.rows))
 
 
 def _normed(norm: Norm) -> Node:

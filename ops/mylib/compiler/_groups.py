@@ -53,6 +53,12 @@ def connect(group_name: str, device: torch.device) -> Connection:
     return known
 
 
+def communicators() -> list[Communicator]:
+    """First closes those of groups that are gone."""
+    _drop_stale()
+    return [each.communicator for each in _connections.values() if each.communicator is not None]
+
+
 def alone(device: torch.device) -> str:
     """The name of a communicator of this rank alone, whose norm operators send nothing."""
     name = "compiled alone"
@@ -147,8 +153,8 @@ class _Ballot:
                 if time.monotonic() > deadline:
                     raise RuntimeError(
                         f"timed out after {self._seconds:g} s waiting for rank {rank} to reach a "
-                        "compiled allreduce; every rank must run it compiled, and call "
-                        "mylib.compiler.enable first"
+                        "compiled allreduce; unless it has exited, see that it calls "
+                        "mylib.compiler.enable, and runs this allreduce compiled"
                     )
                 time.sleep(_POLL_SECONDS)
         return [int(self._store.get(key)) for key in keys]

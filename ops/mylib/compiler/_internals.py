@@ -18,7 +18,7 @@ GraphPass = Callable[[Graph], None]
 
 _SLOTS = ("joint_custom_pre_pass", "post_grad_custom_post_pass")
 _DEFAULT_TIMEOUT = timedelta(minutes=10)
-_installed: list[tuple[str, Any]] = []
+_installed: list[tuple[str, Any, Any]] = []
 
 
 def install(on_traced: GraphPass, on_final: GraphPass, key: str) -> None:
@@ -30,14 +30,18 @@ def install(on_traced: GraphPass, on_final: GraphPass, key: str) -> None:
     for slot, ours in zip(_SLOTS, (on_traced, on_final), strict=True):
         chain = _chain_class()(getattr(config, slot), ours, key)
         setattr(config, slot, chain)
-        _installed.append((slot, chain))
+        # Newer torch keeps a setting for each thread. Those that have none read this.
+        entry = vars(config)["_config"][slot]
+        _installed.append((slot, chain, entry.env_value_default))
+        entry.env_value_default = chain
 
 
 def uninstall() -> None:
     while _installed:
         from torch._inductor import config
 
-        slot, chain = _installed.pop()
+        slot, chain, default = _installed.pop()
+        vars(config)["_config"][slot].env_value_default = default
         # The user may have wrapped the chain in a pass of their own since.
         chain.ours = None
         if getattr(config, slot) is chain:
@@ -143,6 +147,16 @@ def surely_equal(left: Any, right: Any) -> bool:
     if isinstance(left, Sequence):
         return len(left) == len(right) and all(map(surely_equal, left, right))
     return statically_known_true(sym_eq(left, right))
+
+
+def surely_contiguous(fake: Tensor) -> bool:
+    """It adds no guard."""
+    step: Any = 1
+    for size, stride in reversed(list(zip(fake.shape, fake.stride(), strict=True))):
+        if not (surely_equal(size, 1) or surely_equal(stride, step)):
+            return False
+        step *= size
+    return True
 
 
 def add_call(graph: Graph, target: Any, *args: Any, **options: Any) -> Node:

@@ -8,9 +8,9 @@ import dataclasses
 import json
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Allreduce:
-    """One allreduce of a compiled graph."""
+    """One allreduce of a compiled graph. The wording of its texts may change between releases."""
 
     source: str
     """The module that it is in, or else its file and line."""
@@ -36,7 +36,7 @@ _seen: dict[tuple[str, Change | None], None] = {}
 
 def label(entry: Allreduce, identity: str) -> str:
     """`identity` tells apart calls whose entries are equal."""
-    return json.dumps([identity, *dataclasses.astuple(entry)])
+    return json.dumps([identity, dataclasses.asdict(entry)])
 
 
 def record(label: str, change: Change | None = None) -> None:
@@ -52,5 +52,7 @@ def clear() -> None:
 
 
 def _entry(label: str, change: Change | None) -> Allreduce:
-    _identity, source, tensor, group_name, *outcome = json.loads(label)
-    return Allreduce(source, tensor, group_name, *(change or outcome))
+    _identity, fields = json.loads(label)
+    if change is not None:
+        fields["operator"], fields["reason"] = change
+    return Allreduce(**fields)

@@ -109,7 +109,13 @@ def _describe(node: Node) -> Allreduce:
         f"{str(each.dtype).removeprefix('torch.')}[{', '.join(map(str, each.shape))}]"
         for each in map(value, _inputs(node))
     )
-    return Allreduce(_source(node), " ".join(tensors), str(_arguments(node)[2]), None, "")
+    return Allreduce(
+        source=_source(node),
+        tensor=" ".join(tensors),
+        group_name=str(_arguments(node)[2]),
+        operator=None,
+        reason="",
+    )
 
 
 def _source(node: Node) -> str:
