@@ -21,7 +21,7 @@ VllmCommunicator: Any = resolve_obj_by_qualname(VllmPlatform.get_device_communic
 
 
 def _codecs() -> dict[torch.dtype, str]:
-    """Only activations are encoded. A sum in another dtype is of counts, or of norms' variances."""
+    """A sum in another dtype than the model's is not of activations, but of counts or variances."""
     config = get_current_vllm_config_or_none()
     model = None if config is None else config.model_config
     encoded = _FLOATS if model is None else (model.dtype,)

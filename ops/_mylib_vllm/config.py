@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm import envs
 from vllm.logger import init_logger
 
 from _mylib_vllm import settings
@@ -43,6 +44,12 @@ def keep_allreduces_unfused(config: Any) -> None:
 
 def check_each_step(config: Any) -> None:
     parallel = config.parallel_config
+    # vLLM only logs the error of an earlier stage, whose NaN has by then gone on to the next.
+    if parallel.pipeline_parallel_size > 1 and not envs.VLLM_RAISE_ON_LOGIT_NANS:
+        raise ValueError(
+            "with pipeline parallelism, a failed mylib call is seen only as NaN in the logits; "
+            f"set VLLM_RAISE_ON_LOGIT_NANS=1, or unset {settings.SWITCH}"
+        )
     if parallel.worker_cls == _VLLM_WORKER:
         parallel.worker_cls = _OUR_WORKER
     elif parallel.worker_cls != _OUR_WORKER:

@@ -450,6 +450,12 @@ def test_the_configuration(ctx):
     assert config.parallel_config.worker_cls == "their.Worker"
     assert "VLLM_RAISE_ON_LOGIT_NANS" in lines[0]
 
+    config.parallel_config.pipeline_parallel_size = 2
+    with pytest.raises(ValueError, match="VLLM_RAISE_ON_LOGIT_NANS=1"):
+        changes.check_each_step(config)
+    with mock.patch("vllm.envs.VLLM_RAISE_ON_LOGIT_NANS", True):
+        changes.check_each_step(config)
+
     config.parallel_config.enable_elastic_ep = True
     with pytest.raises(NotImplementedError, match="elastic"):
         current_platform.apply_config_platform_defaults(config)
