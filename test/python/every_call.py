@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mylib
+from groups import fall_into_step
 from reference import allreduce, needs_gpu
 from reference_tables import ops
 
@@ -23,6 +24,8 @@ ROUTES = {
 
 def connect(ctx, route="default", **options):
     hosts = {"MYLIB_HOST_ID": f"host{ctx.rank}"} if route == "across_hosts" else {}
+    if options.get("timeout", 600) < 3:
+        fall_into_step()
     with mock.patch.dict(os.environ, hosts):
         return mylib.init(device=ctx.device, name="doomed", **ROUTES[route], **options)
 

@@ -1,6 +1,7 @@
 """Process groups for the tests of the "car" backend."""
 
 import contextlib
+import gc
 
 import torch
 import torch.distributed as dist
@@ -8,9 +9,17 @@ import torch.distributed as dist
 import mylib
 
 
+def fall_into_step():
+    """Before a set-up with a short timeout, which a garbage collection may outlast."""
+    gc.collect()
+    dist.barrier()
+
+
 @contextlib.contextmanager
 def group_of(backend, ranks=None, **options):
     """After a failure the ranks start anew, so then it is left alone."""
+    if options.get("timeout", 600) < 3:
+        fall_into_step()
     group = dist.new_group(
         ranks, backend=backend, pg_options=mylib.BackendOptions(**options) if options else None
     )

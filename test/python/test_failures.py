@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import mylib
+from groups import fall_into_step
 from mylib.testing import Ranks, on_ranks
 from reference import KIB, allreduce, allreduce_, needs_gpu
 
@@ -74,6 +75,7 @@ def test_a_late_rank_is_named_at_the_timeout(ctx, way):
     options = {"codec" if way == "bf16" else "algorithm": way}
     x = torch.ones(1000, device=ctx.device)
     dist.barrier()
+    fall_into_step()
     with connect(ctx, timeout=4 if x.is_cuda else 1) as comm:
         if ctx.rank == 1:
             time.sleep(0.3)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import mylib
-from every_call import error_of
+from every_call import connect, error_of
 from mylib.testing import Ranks, on_ranks
 from reference import MOVED_DTYPES, allreduce, any_bits, assert_same_bytes, calls_of, random
 from test_layouts import LAYOUTS, stored_as
@@ -109,9 +109,8 @@ def test_both_ends_hear_of_a_mismatch(ctx):
 @pytest.mark.parametrize("op", ["car_send", "car_recv_"])
 @on_ranks(2)
 def test_a_call_that_nothing_matches(ctx, op):
-    dist.barrier()
-    timeout = 4 if ctx.device.type == "cuda" else 0.5
-    with mylib.init(device=ctx.device, name="doomed", timeout=timeout) as comm:
+    timeout = 4 if ctx.device.type == "cuda" else 1
+    with connect(ctx, timeout=timeout) as comm:
         call = getattr(torch.ops.mylib, op)
         assert f"timed out after {timeout} s" in error_of(
             comm, lambda: call(torch.ones(1, device=ctx.device), 1 - ctx.rank, **DOOMED)
