@@ -274,7 +274,9 @@ def chain_in_one_process(xs):
     return (sum(ys)[:, 2:] * xs[1][:, :2]).cos().repeat(2, 1)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 @on_ranks(2, timeout=600)
 def test_gradients_are_those_of_the_sum_of_all_losses(ctx, backend):
     before = calls_of(ctx.comm)

@@ -67,6 +67,7 @@ def test_a_bare_store_and_the_default_name(ctx, tmp_path):
             assert [comm.stats()["calls"]["custom"] for comm in (world, bare)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_more_ranks_than_the_gpu_kernels_serve():
     with Ranks(11, placement="cpu") as ranks:
         ranks.run(sum_many_sizes)

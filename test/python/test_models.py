@@ -100,7 +100,7 @@ def demo(*arguments, launcher=(), env=None):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
 
 
-@pytest.mark.parametrize("torchrun", [False, True])
+@pytest.mark.parametrize("torchrun", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_demo_falls_back_to_random_weights(tmp_path, torchrun):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}

@@ -24,7 +24,8 @@ def check(folder, macros, optimization):
 
 
 # Each takes in the runs in which nothing happens to any rank.
-FAULTS = ["DEATH", "IMPATIENCE", "DEATH IMPATIENCE VICTIM=0"]
+FAULTS = ["DEATH IMPATIENCE VICTIM=0"]
+SLOW_FAULTS = ["DEATH", "IMPATIENCE"]
 BUGS = {
     "SINGLE_SLOT": WRONG_SUM,
     "SINGLE_HEADER": HANG,
@@ -41,9 +42,10 @@ BUGS = {
 
 
 @pytest.fixture(scope="module")
-def searches(tmp_path_factory):
+def searches(tmp_path_factory, pytestconfig):
     """They run side by side. Only those that find nothing are long enough to optimize."""
-    levels = dict.fromkeys(FAULTS, "-O1") | dict.fromkeys(BUGS, "-O0")
+    faults = FAULTS + (SLOW_FAULTS if pytestconfig.getoption("--slow") else [])
+    levels = dict.fromkeys(faults, "-O1") | dict.fromkeys(BUGS, "-O0")
     with ThreadPoolExecutor(4) as pool:
         return {
             macros: pool.submit(check, tmp_path_factory.mktemp("spin"), macros, level)
@@ -51,7 +53,9 @@ def searches(tmp_path_factory):
         }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", FAULTS + [pytest.param(each, marks=pytest.mark.slow) for each in SLOW_FAULTS]
+)
 def test_no_wrong_sum_and_no_hang(searches, fault):
     report = searches[fault].result()
     assert "errors: 0" in report, report

@@ -80,6 +80,7 @@ def test_a_hundred_communicators_leave_nothing():
     assert grown["resident"] < 12 * MIB, grown
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=600)
 def test_a_million_calls_leave_nothing(ctx):
     if ctx.placement == "time-sliced":

@@ -70,6 +70,7 @@ def test_messages_of_several_chunks(ctx):
     assert ctx.comm.stats()["workspace_bytes"] <= (128 if ctx.device.type == "cuda" else 32) * MIB
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=600)
 def test_more_than_two_to_the_31_elements(ctx):
     rows, width = 2**31 // 1_000_003 + 1, 1_000_003
