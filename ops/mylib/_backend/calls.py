@@ -63,6 +63,9 @@ def reductions(codec: str) -> Callable[[Any, Tensor], Reduction | None]:
 def allreduce(channel: Channel, tensor: Tensor, how: Reduction) -> Call:
     if tensor.is_sparse:
         return functools.partial(_sparse_allreduce, channel, tensor, how)
+    if how.op == "sum" and how.codec == "none" and how.factor is None:
+        # Each argument that is spelled out costs about a microsecond.
+        return functools.partial(_allreduce_, tensor, group_name=channel.name)
 
     def call() -> None:
         if how.factor is not None:
