@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch.futures import Future
 
 AllgatherOptions = c10d.AllgatherOptions
 
@@ -18,11 +17,6 @@ AllgatherOptions = c10d.AllgatherOptions
 without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 is_profiling = torch.autograd._profiler_enabled
-
-
-def record_until(name: str, future: Future[Any]) -> None:
-    with torch.autograd.profiler.record_function(name) as record:
-        record._call_end_callbacks_on_future(future)
 
 
 def dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """Asynchronous calls on the "car" backend, and its failures."""
 
+import gc
 import os
 import random
 import signal
@@ -15,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import mylib
-from groups import group_of
+from groups import group_of, operators_run
 from mylib.testing import Ranks, on_ranks
 from reference import needs_gpu
 
@@ -201,6 +202,23 @@ def test_a_call_that_one_rank_was_refused_pairs_with_no_other(ctx):
                 dist.all_gather_into_tensor(x.new_empty(9), x, group)
         with pytest.raises(RuntimeError, match="ranks disagree on which call"):
             gather()
+
+
+@on_ranks(2)
+def test_a_call_may_outlast_the_profiler(ctx):
+    with group_of("car") as group:
+        for _ in range(5):
+            x = torch.ones(4)
+            if ctx.rank == 1:
+                dist.barrier()
+            with operators_run() as names:
+                work = dist.all_reduce(x, group=group, async_op=True)
+            if ctx.rank == 0:
+                dist.barrier()
+            work.wait()
+            assert "mylib::car_allreduce_" in names
+            assert x.tolist() == [2] * 4
+        gc.collect()
 
 
 @on_ranks(2)

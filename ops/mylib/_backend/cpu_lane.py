@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.futures import Future
+from torch.profiler import record_function
 
 from mylib import _torch_distributed
 from mylib._backend.cpu_future import LaneFuture
@@ -42,8 +43,10 @@ class CpuLane:
     ) -> Work:
         work = _Queued(self, call, outputs)
         if _torch_distributed.is_profiling():
-            # The profiler does not see the lane's thread.
-            _torch_distributed.record_until(f"{name} (async)", work._plain_future())
+            # The profiler does not see the lane's thread. A span that lasted until the call's end
+            # could outlast the profiler, and torch 2.11 then writes to freed memory.
+            with record_function(f"{name} (async)"):
+                pass
         if self._calling_back == threading.get_ident():
             work._run()
         else:
