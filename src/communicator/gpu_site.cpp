@@ -239,11 +239,11 @@ std::string GpuSite::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
       fill(own.get(), 0, sizeof(Control));
       fill(own.get() + HeapMap::kWitnesses, 0xff, bytes - HeapMap::kWitnesses);
     });
-    std::ranges::transform(heap_.parts, group.heaps, [](auto& part) { return part.get(); });
+    group.setHeaps([&](int rank) { return heap_.parts[rank].get(); });
     probeHeaps(bootstrap);
   } catch (const Unavailable& error) {
     heap_ = {};
-    std::ranges::fill(group.heaps, nullptr);
+    group.setHeaps([](int /*rank*/) { return nullptr; });
     return error.what();
   }
   workspaceBytes += bytes;

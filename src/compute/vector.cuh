@@ -26,6 +26,33 @@ __device__ inline Vector loadNowIf(bool wanted, const Vector* vector) {
   return value;
 }
 
+__device__ inline uint64_t evictFirst() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+/// The same for data that is not read again, which the L2 cache then drops first.
+__device__ inline Vector loadOnceIf(bool wanted, const Vector* vector) {
+  Vector value{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+      " @p ld.relaxed.cta.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %4; }"
+      : "+l"(value.low), "+l"(value.high)
+      : "l"(vector), "r"(static_cast<int>(wanted)), "l"(evictFirst())
+      : "memory");
+  return value;
+}
+
+/// To this rank's own memory. After an `if`, the compiler would branch around all that only the
+/// value needs.
+__device__ inline void storeNowIf(bool wanted, Vector* vector, Vector value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u64 [%0], {%1, %2}; }" ::"l"(vector),
+      "l"(value.low), "l"(value.high), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 /// This rank's own memory: `bytes` bytes, aligned to a vector. The last vector may be cut short.
 class LocalSpan {
  public:

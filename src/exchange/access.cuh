@@ -66,6 +66,17 @@ __device__ inline Vector loadRelaxedOr(bool wanted, const Vector* vector, Vector
   return otherwise;
 }
 
+/// As `loadOnceIf`.
+__device__ inline Vector loadOnceOr(bool wanted, const Vector* vector, Vector otherwise) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
+      " @p ld.relaxed.sys.global.L2::cache_hint.v2.u64 {%0, %1}, [%2], %4; }"
+      : "+l"(otherwise.low), "+l"(otherwise.high)
+      : "l"(vector), "r"(static_cast<int>(wanted)), "l"(evictFirst())
+      : "memory");
+  return otherwise;
+}
+
 __device__ inline void storeRelaxedIf(bool wanted, Vector* vector, Vector value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::

@@ -10,6 +10,10 @@ __device__ inline Control& controlOf(const Group& group, unsigned rank) {
   return *reinterpret_cast<Control*>(group.heaps[rank]);
 }
 
+__device__ inline Control& ownControl(const Group& group) {
+  return *reinterpret_cast<Control*>(group.ownHeap);
+}
+
 __device__ inline bool hasHeaps(const Group& group) {
   return group.heaps[0] != nullptr;
 }
@@ -87,7 +91,7 @@ __device__ __noinline__ inline void adopt(const Group& group, const Failure& the
 
 /// Whether `peer` has given up on this step or an earlier one. If so, this rank fails likewise.
 __device__ inline bool followAbort(const Group& group, uint64_t step, int peer) {
-  const Failure& theirs = controlOf(group, group.rank).aborts[peer];
+  const Failure& theirs = ownControl(group).aborts[peer];
   const uint64_t failedAt = loadAcquire(&theirs.step);
   if (failedAt == 0 || failedAt > step) {
     return false;

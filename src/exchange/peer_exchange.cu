@@ -50,12 +50,12 @@ __global__ __launch_bounds__(kMaxThreads,
   for (int rank = 0; step.ok() && rank < group.worldSize; ++rank) {
     if (auto* to = reinterpret_cast<Vector*>(copies.copyTo[rank])) {
       const LocalSpan piece = spanOf(copies.outgoing[rank]);
-      stage(piece, to, 0, piece.vectors());
+      stageSpan(piece, to, 0, piece.vectors());
     }
   }
   if (openSources(step, group, signature, offer, sources)) {
-    for (int turn = 1; turn < group.worldSize; ++turn) {
-      const int peer = (group.rank + turn) % group.worldSize;
+    for (int turn = 0; turn + 1 < group.worldSize; ++turn) {
+      const int peer = group.peerAt(turn);
       fetch(sources[peer], spanOf(copies.incoming[peer]));
     }
     closeSources(step);

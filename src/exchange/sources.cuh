@@ -6,20 +6,22 @@
 
 namespace car {
 
-__device__ inline Vector* areaOf(const Group& group, int rank, size_t offset) {
-  return reinterpret_cast<Vector*>(group.heaps[rank] + offset);
+__device__ inline Vector* areaIn(std::byte* heap, size_t offset) {
+  return reinterpret_cast<Vector*>(heap + offset);
 }
 
-/// Copies this thread's share of the input's vectors in [begin, end). The last is written whole.
-__device__ inline void stage(const LocalSpan& input, Vector* staging, uint32_t begin,
-                             uint32_t end) {
+/// Copies this thread's share of the vectors in [begin, end), which `loadIf(wanted, index)` gives.
+template <class LoadIf>
+__device__ __forceinline__ void stage(const LoadIf& loadIf, Vector* staging, uint32_t begin,
+                                      uint32_t end) {
   constexpr int kBatch = 4;
   const uint32_t stride = threadsInGrid();
+#pragma unroll 1
   for (uint32_t i = begin + threadInGrid(); i < end; i += kBatch * stride) {
     Vector values[kBatch];
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      values[k] = i + (k * stride) < end ? input.load(i + (k * stride)) : Vector{};
+      values[k] = loadIf(i + (k * stride) < end, i + (k * stride));
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
@@ -30,12 +32,20 @@ __device__ inline void stage(const LocalSpan& input, Vector* staging, uint32_t b
   }
 }
 
+/// The last vector is written whole.
+__device__ inline void stageSpan(const LocalSpan& input, Vector* staging, uint32_t begin,
+                                 uint32_t end) {
+  stage([&](bool wanted, uint32_t i) { return wanted ? input.load(i) : Vector{}; }, staging, begin,
+        end);
+}
+
 /// Each rank's input, in shared memory.
 using Sources = const Vector* [kMaxPeers];
 
 /// The opening barrier: no rank reads an input before it is complete, or from a peer that is making
-/// another call. For an input that is read in place, the header says both. A staged one is complete
-/// block by block, which takes the flags too.
+/// another call. The first warp has the headers, which say both of an input that is read in place.
+/// The second has the flags: a staged input is complete block by block, and any flag shows that the
+/// peer's block runs, so that the next kernel may be admitted.
 __device__ __forceinline__ bool openSources(Step& step, const Group& group,
                                             const Signature& signature, const Offer& offer,
                                             Sources& sources) {
@@ -47,15 +57,12 @@ __device__ __forceinline__ bool openSources(Step& step, const Group& group,
   if (offer.staged) {
     __syncthreads();
   }
-  if (step.isPeer(rank)) {
-    if (offer.staged) {
-      step.arrive(rank, Barrier::kOpening);
-    }
+  if (const int peer = rank - kWarp; step.isPeer(peer)) {
+    offer.staged ? step.arrive(peer, Barrier::kOpening)
+                 : step.arriveWithoutWrites(peer, Barrier::kOpening);
+    step.awaitArrival(peer, Barrier::kOpening);
+  } else if (step.isPeer(rank)) {
     sources[rank] = step.receiveHeader(rank, ours);
-    if (sources[rank] >= areaOf(group, rank, HeapMap::kStaging) &&
-        sources[rank] < areaOf(group, rank, HeapMap::kResult)) {
-      step.awaitArrival(rank, Barrier::kOpening);
-    }
   } else if (rank == group.rank) {
     sources[rank] = reinterpret_cast<const Vector*>(offer.seenAt[rank]);
   }
@@ -64,22 +71,33 @@ __device__ __forceinline__ bool openSources(Step& step, const Group& group,
   return ok;
 }
 
-/// What a block has done before the closing barrier, as far as its peers care.
-enum class Done : bool { kReads, kReadsAndWrites };
-
-/// The closing barrier: no rank overwrites an input that a peer is still reading.
-__device__ __forceinline__ bool closeSources(Step& step, Done done = Done::kReadsAndWrites) {
-  const int rank = static_cast<int>(threadIdx.x);
+/// The closing barrier: no rank overwrites an input that a peer is still reading. It also releases
+/// what the block has written, and `readResults` may read that of the peers' blocks.
+template <class ReadResults>
+__device__ __forceinline__ void closeSources(Step& step, const ReadResults& readResults) {
+  const int peer = static_cast<int>(threadIdx.x);
   __syncthreads();
-  if (step.isPeer(rank)) {
-    done == Done::kReads ? step.arriveAfterReads(rank) : step.arrive(rank, Barrier::kClosing);
-    step.awaitArrival(rank, Barrier::kClosing);
+  if (step.isPeer(peer)) {
+    step.arrive(peer, Barrier::kClosing);
+    step.awaitArrival(peer, Barrier::kClosing);
   }
-  const bool ok = step.syncBlock();
-  if (step.isPeer(rank)) {
-    step.failIfAborted(rank);
+  if (step.syncBlock()) {
+    // Only now, since a peer's results may come from a third rank's spoilt input.
+    const uint64_t seen = step.lookForAbort(peer);
+    readResults();
+    step.failIfAborted(peer, seen);
   }
-  return ok;
+}
+
+/// The same for a block that has only read, and has used what it read. `finish` must follow.
+__device__ __forceinline__ void closeSources(Step& step) {
+  const int peer = static_cast<int>(threadIdx.x);
+  __syncthreads();
+  if (step.isPeer(peer)) {
+    step.arriveWithoutWrites(peer, Barrier::kClosing);
+    step.awaitArrival(peer, Barrier::kClosing);
+  }
+  step.failIfAborted(peer - kWarp, step.lookForAbort(peer - kWarp));
 }
 
 }  // namespace car

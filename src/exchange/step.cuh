@@ -2,10 +2,8 @@
 // docs/protocol.md gives the argument for its ordering.
 #pragma once
 
-#include <algorithm>
-
-#include "compute/launch.cuh"
 #include "exchange/giving_up.cuh"
+#include "exchange/grids.cuh"
 
 namespace car {
 
@@ -22,7 +20,10 @@ class Step {
   /// nothing.
   __device__ bool ok() const { return ok_; }
 
-  __device__ bool isPeer(int rank) const { return rank < group_.worldSize && rank != group_.rank; }
+  __device__ bool isPeer(uint32_t rank) const {
+    return rank < static_cast<uint32_t>(group_.worldSize) &&
+           rank != static_cast<uint32_t>(group_.rank);
+  }
 
   /// The hooks of link/hooks.h. Only the second block stalls, so that it falls behind the others
   /// too.
@@ -75,7 +76,7 @@ class Step {
       if (group_.heapsOnHost) [[unlikely]] {
         fenceAcquireRelease();
       }
-      auto* header = headerAt(peer, group_.rank);
+      auto* header = headerIn(controlOf(group_, peer), group_.rank);
       storeRelaxed(header, {tagged(ours.options), tagged(ours.count)});
       storeRelaxed(header + 1, {tagged(ours.refusals), tagged(source / kVectorBytes)});
     }
@@ -87,7 +88,7 @@ class Step {
   __device__ const Vector* receiveHeader(int peer, const Signature& ours) {
     auto* relay = reinterpret_cast<Vector*>(&group_.state->relayed[peer]);
     const Vector* header =
-        group_.heapsOnHost && blockIdx.x > 0 ? relay : headerAt(group_.rank, peer);
+        group_.heapsOnHost && blockIdx.x > 0 ? relay : headerIn(ownControl(group_), peer);
     Vector first{};
     Vector second{};
     const bool arrived = await(
@@ -137,21 +138,21 @@ class Step {
   __device__ void arrive(int peer, Barrier barrier) const {
     stall(Point::kFlag);
     if (ok_) {
-      storeRelease(flagAt(peer, group_.rank, barrier), number_);
+      storeRelease(flagIn(controlOf(group_, peer), group_.rank, barrier), number_);
     }
   }
 
-  /// `arrive` at the closing barrier, for a block that has nothing to release but loads whose
-  /// values it has used. It saves the fence.
-  __device__ void arriveAfterReads(int peer) const {
+  /// `arrive`, for a block that has nothing to release but loads whose values it has used. It saves
+  /// the fence.
+  __device__ void arriveWithoutWrites(int peer, Barrier barrier) const {
     stall(Point::kFlag);
     if (ok_) {
-      storeRelaxed(flagAt(peer, group_.rank, Barrier::kClosing), number_);
+      storeRelaxed(flagIn(controlOf(group_, peer), group_.rank, barrier), number_);
     }
   }
 
   __device__ void awaitArrival(int peer, Barrier barrier) {
-    const uint64_t* flag = flagAt(group_.rank, peer, barrier);
+    const uint64_t* flag = flagIn(ownControl(group_), peer, barrier);
     if (keeps(barrier == Barrier::kOpening ? Guard::kOpeningFlag : Guard::kClosingFlag)) {
       await([&] { return loadAcquire(flag) == number_; }, [&] { return peer; });
     }
@@ -176,9 +177,16 @@ class Step {
 
   /// A peer that has given up no longer guards its input, so what was read from it may be wrong.
   /// Heaps on the host hold only copies, which a failed rank never writes again.
-  __device__ void failIfAborted(int peer) {
-    ok_ = ok_ &&
-          (group_.heapsOnHost || !keeps(Guard::kAbortCheck) || !followAbort(group_, number_, peer));
+  /// This starts the look for that, and `failIfAborted` takes what it returns.
+  __device__ uint64_t lookForAbort(int peer) const {
+    const bool looks = isPeer(peer) && !group_.heapsOnHost && keeps(Guard::kAbortCheck);
+    return looks ? loadRelaxed(&ownControl(group_).aborts[peer].step) : 0;
+  }
+
+  __device__ void failIfAborted(int peer, uint64_t seen) {
+    if (seen != 0) [[unlikely]] {
+      ok_ = ok_ && !followAbort(group_, number_, peer);
+    }
   }
 
   /// A __syncthreads after which all threads of the block agree on `ok()`.
@@ -242,13 +250,12 @@ class Step {
     }
   }
 
-  __device__ Vector* headerAt(int receiver, int sender) const {
-    return reinterpret_cast<Vector*>(
-        &controlOf(group_, receiver).headers[number_ % Trail::kLength][sender]);
+  __device__ Vector* headerIn(Control& receiver, int sender) const {
+    return reinterpret_cast<Vector*>(&receiver.headers[number_ % Trail::kLength][sender]);
   }
 
-  __device__ uint64_t* flagAt(int receiver, int sender, Barrier barrier) const {
-    return &controlOf(group_, receiver).flags[static_cast<int>(barrier)][blockIdx.x][sender];
+  __device__ static uint64_t* flagIn(Control& receiver, int sender, Barrier barrier) {
+    return &receiver.flags[static_cast<int>(barrier)][blockIdx.x][sender];
   }
 
   __device__ uint64_t* roundsAt(int receiver, int sender) const {
@@ -289,19 +296,5 @@ class Step {
   uint64_t refusals_;
   bool ok_;
 };
-
-inline constexpr int kMinThreads = 128;
-static_assert(kMinThreads >= kMaxBlocks, "finish needs a thread for each copy of the step");
-
-/// Latency decides, so the vectors are spread over many small blocks before any block grows. The
-/// first `spared` blocks get none.
-inline Launch spreadLaunch(const Group& group, uint32_t vectors, Stream stream,
-                           uint32_t spared = 0) {
-  const uint32_t workers = group.maxBlocks - spared;
-  const uint32_t threads =
-      std::clamp<uint32_t>(roundUp(divideUp(vectors, workers), 32U), kMinThreads, kMaxThreads);
-  return {std::max(spared + std::min(workers, divideUp(vectors, threads)), 1U), threads, stream,
-          group.dependentLaunch};
-}
 
 }  // namespace car

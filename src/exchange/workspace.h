@@ -164,6 +164,24 @@ struct Group {
   bool heapsOnHost;
   /// On this GPU, for what this rank sends to itself. It holds a chunk.
   std::byte* toSelf;
+  /// `heaps` once more, so that a kernel needs no rank to find one. The peers' are by `turn`.
+  std::byte* ownHeap;
+  std::byte* peerHeaps[kMaxPeers - 1];
+
+  /// Each rank takes its peers from the next rank on, so that all start at different links. Turn
+  /// `worldSize - 1` is its own.
+  CAR_INLINE int peerAt(int turn) const {
+    const int next = rank + 1 + turn;
+    return next < worldSize ? next : next - worldSize;
+  }
+
+  template <class OfRank>
+  void setHeaps(const OfRank& heapOf) {
+    ownHeap = heaps[rank] = heapOf(rank);
+    for (int turn = 0; turn + 1 < worldSize; ++turn) {
+      peerHeaps[turn] = heaps[peerAt(turn)] = heapOf(peerAt(turn));
+    }
+  }
 };
 
 }  // namespace car

@@ -16,7 +16,14 @@ struct Placed {
 
 struct NoEnding {};
 
-template <class T>
+/// The hot case: sums of whole vectors, with no bias. Its kernels have no code for the rest, which
+/// matters after another kernel has filled the instruction caches.
+inline bool isPlain(const FusedTask& task) {
+  return task.reduction.op == ReduceOp::kSum && task.reduction.bias.data == nullptr &&
+         task.bytes % kVectorBytes == 0;
+}
+
+template <class T, bool kPlain>
 class StoreSums {
  public:
   using Element = T;
@@ -27,12 +34,16 @@ class StoreSums {
   /// Whether two blocks must fit in a multiprocessor's registers.
   static constexpr bool kIsLight = true;
 
+  /// Whether the message ends with a whole vector.
+  static constexpr bool kIsWhole = kPlain;
+
+  static constexpr bool kIsPlain = kPlain;
+
   /// It comes before the wait for earlier kernels, so it touches no memory.
   __device__ StoreSums(const Group& /*group*/, const FusedTask& sum, const Task& /*task*/)
       : sum_(sum) {}
 
-  /// The first `spared` blocks have other work.
-  __device__ Walk walk(uint32_t spared) const { return Walk::flat(spared); }
+  __device__ Walk walk() const { return Walk::flat(sum_.spared); }
 
   /// Starts the loads that all results need.
   __device__ void open() {}
@@ -44,12 +55,16 @@ class StoreSums {
   template <int kCapacity>
   __device__ __forceinline__ Vector settle(const Vector (&values)[kCapacity], int sources,
                                            Vector /*fetched*/, uint32_t index) const {
-    return reduceVectors<T>(values, sources, sum_.reduction, index);
+    const Reduction plain{sum_.reduction.dtype, ReduceOp::kSum, {}};
+    return reduceVectors<T>(values, sources, kPlain ? plain : sum_.reduction, index);
   }
 
   /// All ranks do this with all results.
   __device__ void keep(uint32_t index, Vector result) const {
-    if (index < output().vectors()) {
+    if constexpr (kPlain) {
+      storeNowIf(index < output().vectors(), reinterpret_cast<Vector*>(sum_.output) + index,
+                 result);
+    } else if (index < output().vectors()) {
       output().store(index, result);
     }
   }
@@ -68,6 +83,27 @@ class StoreSums {
 
   const FusedTask& sum_;
 };
+
+/// A vector of the input, or zeros.
+template <class Epilogue>
+__device__ __forceinline__ Vector loadInputIf(bool wanted, const FusedTask& task, uint32_t index) {
+  if constexpr (Epilogue::kIsWhole) {
+    return loadNowIf(wanted, reinterpret_cast<const Vector*>(task.input) + index);
+  } else {
+    return wanted ? LocalSpan(task.input, task.bytes).load(index) : Vector{};
+  }
+}
+
+/// These need no look at the group for the lower half of a capacity, which all its groups fill.
+template <int kCapacity>
+__device__ bool hasRank(const Group& group, int rank) {
+  return rank <= kCapacity / 2 || rank < group.worldSize;
+}
+
+template <int kCapacity>
+__device__ bool hasPeerAt(const Group& group, int turn) {
+  return hasRank<kCapacity>(group, turn + 1);
+}
 
 /// Only the first `kNew` have yet to be kept.
 template <int kNew, class Epilogue, int kCount>

@@ -37,7 +37,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void flaggedEmbeddingKernel(
     packSegments(task, share, inspector, [&](uint32_t i, Vector value) {
 #pragma unroll 1
       for (int rank = 0; rank < group.worldSize; ++rank) {
-        storeRelaxed(areaOf(group, rank, HeapMap::kStaging) + i, value);
+        storeRelaxed(areaIn(group.heaps[rank], HeapMap::kStaging) + i, value);
       }
     });
     inspector.addDigestTo(&digest);
@@ -53,7 +53,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void flaggedEmbeddingKernel(
     }
     if (step.syncBlock()) {
       step.stall(Point::kRead);
-      const Vector* staging = areaOf(group, group.rank, HeapMap::kStaging);
+      const Vector* staging = areaIn(group.ownHeap, HeapMap::kStaging);
       unpackSegments(task, share, [&](bool wanted, uint32_t i, Vector otherwise) {
         return loadRelaxedOr(wanted, staging + i, otherwise);
       });

@@ -6,6 +6,12 @@
 
 namespace car {
 
+/// The vectors of a message that one rank owns in two-shot. It may have none.
+struct Slice {
+  uint32_t begin;
+  uint32_t count;
+};
+
 struct FusedTask {
   Signature signature;
   /// Aligned to a vector. They may be the same.
@@ -13,12 +19,20 @@ struct FusedTask {
   std::byte* output;
   uint32_t bytes;
   Reduction reduction;
-  /// The vectors that a rank owns in two-shot. The functions here set it.
-  uint32_t slice = 0;
+
+  // The functions here set the rest.
+
+  /// 1 if block 0 has only the headers of a push.
+  uint32_t spared = 0;
+  /// The most vectors that a slice has.
+  uint32_t longest = 0;
+  Slice own{};
+  /// By turn.
+  Slice foreign[kMaxPeers - 1]{};
 };
 
 /// For floating types, up to `pushLimit` and `twoShotPushLimit`.
-void pushOneShot(const Group& group, const FusedTask& task, Stream stream);
+void pushOneShot(const Group& group, FusedTask task, Stream stream);
 void pushTwoShot(const Group& group, FusedTask task, Stream stream);
 
 /// Unless it is staged, the input has room for whole vectors, and in one-shot is not the output.

@@ -1,10 +1,10 @@
 // The instantiations of a fused kernel: each dtype, with room for 2, 4 or 8 ranks in registers.
-// The operator, the bias and the exact world size are run-time arguments.
+// The operator, the bias and the exact world size are run-time arguments. A plain sum of the types
+// that models use has instances of its own.
 #pragma once
 
 #include "format/dtype.h"
-#include "fused/push_one_shot.cuh"
-#include "fused/push_two_shot.cuh"
+#include "fused/epilogue.cuh"
 
 namespace car {
 
@@ -31,20 +31,33 @@ void loadInstances(int worldSize) {
   }
 }
 
-/// The first two are one-shot. In a long one, a thread has more than one vector.
-enum class Push : uint8_t { kShort, kLong, kTwoShot };
+/// For a family whose `kernel` takes a StoreSums in place of the type.
+template <class Family, bool kPlain>
+struct OverSums {
+  using Kernel = typename Family::Kernel;
 
-/// Only two ranks push long messages, and only more push in two shots.
-template <Push kForm, class Epilogue, int kCapacity>
-auto pushKernel() -> void (*)(Group, FusedTask, typename Epilogue::Task) {
-  if constexpr (kForm != Push::kTwoShot) {
-    constexpr int kBatch = kForm == Push::kLong && kCapacity == 2 ? 4 : 1;
-    return pushOneShotKernel<Epilogue, kCapacity, kBatch>;
-  } else if constexpr (kCapacity > 2) {
-    return pushTwoShotKernel<Epilogue, kCapacity>;
-  } else {
-    return nullptr;
+  template <class T, int kCapacity>
+  static Kernel kernel() {
+    if constexpr (kPlain && !std::is_same_v<Accumulator<T>, float>) {
+      return nullptr;
+    } else {
+      return Family::template kernel<StoreSums<T, kPlain>, kCapacity>();
+    }
   }
+};
+
+template <class Family>
+typename Family::Kernel sumInstanceFor(const FusedTask& task, int worldSize) {
+  const DType dtype = task.reduction.dtype;
+  const auto plain =
+      isPlain(task) ? instanceFor<OverSums<Family, true>>(dtype, worldSize) : nullptr;
+  return plain != nullptr ? plain : instanceFor<OverSums<Family, false>>(dtype, worldSize);
+}
+
+template <class Family>
+void loadSumInstances(int worldSize) {
+  loadInstances<OverSums<Family, true>>(worldSize);
+  loadInstances<OverSums<Family, false>>(worldSize);
 }
 
 }  // namespace car

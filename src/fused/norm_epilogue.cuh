@@ -26,11 +26,13 @@ class Normalize {
   using Task = NormEnding;
 
   static constexpr bool kIsLight = false;
+  static constexpr bool kIsWhole = true;
+  static constexpr bool kIsPlain = false;
 
   __device__ Normalize(const Group& group, const FusedTask& sum, const Task& task)
       : sum_(sum), task_(task), norm_(task.norm), team_(group, task.grid) {}
 
-  __device__ Walk walk(uint32_t /*spared*/) const { return team_.walk(); }
+  __device__ Walk walk() const { return team_.walk(); }
 
   __device__ void open() {
     const bool wide = sizeof(T) == 2 && norm_.otherWeight;

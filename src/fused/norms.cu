@@ -3,6 +3,7 @@
 #include "fused/instances.cuh"
 #include "fused/norm_epilogue.cuh"
 #include "fused/pull_two_shot.cuh"
+#include "fused/pushes.cuh"
 
 namespace car {
 namespace {
@@ -65,7 +66,7 @@ void fusedNorm(const Group& group, Method method, FusedTask task, const Offer& o
       method == Method::kPushOneShot ? norm.rows : divideUp<int64_t>(norm.rows, group.worldSize));
   const RowGrid grid = RowGrid::over(group, rows, vectors);
   const NormEnding ending{norm, grid, poisoned};
-  task.slice = rows * vectors;
+  cutIntoSlices(task, group, rows * vectors);
   const auto push = [&](const auto& instance) {
     launch(instance(norm.dtype, group.worldSize), grid.launch(group, 1, stream), group, task,
            ending);

@@ -9,31 +9,39 @@ namespace car {
 /// Threads keep this many vectors in flight, which hides the link's latency.
 inline constexpr int kLoadsInFlight = 8;
 
-/// Reduces and keeps this thread's share of the vectors in [begin, end). `publish(index,
-/// result)` sees each first.
-template <int kCapacity, class Epilogue, class Publish>
-__device__ __forceinline__ void reduceSources(const Sources& sources, int worldSize,
-                                              const Epilogue& epilogue, uint32_t begin,
-                                              uint32_t end, const Publish& publish) {
+/// How many ranks read each vector of an input.
+enum class Readers : bool { kOne, kAll };
+
+/// Reduces and keeps this thread's share of a slice. `publish(place, result)` sees each first.
+template <int kCapacity, Readers kReaders, class Epilogue, class Publish>
+__device__ __forceinline__ void reduceSources(const Sources& sources, const Group& group,
+                                              const Epilogue& epilogue, Slice slice,
+                                              const Publish& publish) {
   constexpr int kBatch = kLoadsInFlight / kCapacity;
-  for (Walk walk = epilogue.walk(0); begin + walk.lead < end; walk = walk.after(kBatch)) {
+  constexpr Vector kNeutral = neutral<typename Epilogue::Element>();
+#pragma unroll 1
+  for (Walk walk = epilogue.walk(); walk.lead < slice.count; walk = walk.after(kBatch)) {
     Vector values[kBatch][kCapacity];
     Vector fetched[kBatch];
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      const uint32_t i = begin + walk.at(k);
-      fetched[k] = epilogue.fetch(i < end ? i : kNowhere);
+      const bool exists = walk.at(k) < slice.count;
+      const uint32_t i = slice.begin + walk.at(k);
+      fetched[k] = epilogue.fetch(exists ? i : kNowhere);
 #pragma unroll
       for (int rank = 0; rank < kCapacity; ++rank) {
-        values[k][rank] = loadRelaxedOr(rank < worldSize && i < end, sources[rank] + i,
-                                        neutral<typename Epilogue::Element>());
+        const bool wanted = exists && hasRank<kCapacity>(group, rank);
+        values[k][rank] = kReaders == Readers::kOne
+                              ? loadOnceOr(wanted, sources[rank] + i, kNeutral)
+                              : loadRelaxedOr(wanted, sources[rank] + i, kNeutral);
       }
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      if (const uint32_t i = begin + walk.at(k); i < end) {
-        const Vector result = epilogue.settle(values[k], worldSize, fetched[k], i);
-        publish(i, result);
+      if (const uint32_t place = walk.at(k); place < slice.count) {
+        const uint32_t i = slice.begin + place;
+        const Vector result = epilogue.settle(values[k], group.worldSize, fetched[k], i);
+        publish(place, result);
         epilogue.keep(i, result);
       }
     }

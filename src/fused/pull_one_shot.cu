@@ -10,25 +10,27 @@
 namespace car {
 namespace {
 
-template <class T, int kCapacity>
+template <class Epilogue, int kCapacity>
 __global__ __launch_bounds__(kMaxThreads,
                              2) void pullOneShotKernel(const __grid_constant__ Group group,
                                                        const __grid_constant__ FusedTask task,
                                                        const __grid_constant__ Offer offer) {
   __shared__ Sources sources;
   const LocalSpan input(task.input, task.bytes);
-  const StoreSums<T> epilogue(group, task, {});
+  const Epilogue epilogue(group, task, {});
 
   awaitEarlierKernels(group, task, offer);
   Step step(group);
   step.stall(Point::kSend);
   if (offer.staged && step.ok()) {
-    stage(input, areaOf(group, group.rank, HeapMap::kStaging), 0, input.vectors());
+    stage([&](bool wanted, uint32_t i) { return loadInputIf<Epilogue>(wanted, task, i); },
+          areaIn(group.ownHeap, HeapMap::kStaging), 0, input.vectors());
   }
   if (openSources(step, group, task.signature, offer, sources)) {
-    reduceSources<kCapacity>(sources, group.worldSize, epilogue, 0, input.vectors(),
-                             [](uint32_t /*i*/, Vector /*result*/) {});
-    closeSources(step, Done::kReads);
+    admitNextKernel();
+    reduceSources<kCapacity, Readers::kAll>(sources, group, epilogue, {0, input.vectors()},
+                                            [](uint32_t /*place*/, Vector /*result*/) {});
+    closeSources(step);
   }
   epilogue.finish(step);
 }
@@ -36,22 +38,22 @@ __global__ __launch_bounds__(kMaxThreads,
 struct Family {
   using Kernel = void (*)(Group, FusedTask, Offer);
 
-  template <class T, int kCapacity>
+  template <class Sums, int kCapacity>
   static Kernel kernel() {
-    return pullOneShotKernel<T, kCapacity>;
+    return pullOneShotKernel<Sums, kCapacity>;
   }
 };
 
 }  // namespace
 
 void pullOneShot(const Group& group, const FusedTask& task, const Offer& offer, Stream stream) {
-  launch(instanceFor<Family>(task.reduction.dtype, group.worldSize),
-         spreadLaunch(group, divideUp<uint32_t>(task.bytes, kVectorBytes), stream), group, task,
+  launch(sumInstanceFor<Family>(task, group.worldSize),
+         packedLaunch(group, divideUp<uint32_t>(task.bytes, kVectorBytes), stream), group, task,
          offer);
 }
 
 void loadPullOneShot(int worldSize) {
-  loadInstances<Family>(worldSize);
+  loadSumInstances<Family>(worldSize);
 }
 
 }  // namespace car

@@ -9,23 +9,22 @@ namespace {
 struct Family {
   using Kernel = void (*)(Group, FusedTask, Offer, NoEnding);
 
-  template <class T, int kCapacity>
+  template <class Sums, int kCapacity>
   static Kernel kernel() {
-    return pullTwoShotKernel<StoreSums<T>, kCapacity>;
+    return pullTwoShotKernel<Sums, kCapacity>;
   }
 };
 
 }  // namespace
 
 void pullTwoShot(const Group& group, FusedTask task, const Offer& offer, Stream stream) {
-  task.slice = sliceVectors(task.bytes, group.worldSize);
-  launch(instanceFor<Family>(task.reduction.dtype, group.worldSize),
-         spreadLaunch(group, task.slice, stream), group, task,
-         withOwnSliceInPlace(offer, group, task), {});
+  cutIntoSlices(task, group);
+  launch(sumInstanceFor<Family>(task, group.worldSize), packedLaunch(group, task.longest, stream),
+         group, task, withOwnSliceInPlace(offer, group, task), {});
 }
 
 void loadPullTwoShot(int worldSize) {
-  loadInstances<Family>(worldSize);
+  loadSumInstances<Family>(worldSize);
 }
 
 }  // namespace car

@@ -24,32 +24,55 @@ inline Offer withOwnSliceInPlace(Offer offer, const Group& group, const FusedTas
   return offer;
 }
 
+template <int kCapacity, class Epilogue>
+__device__ __forceinline__ void stageShares(const Group& group, const FusedTask& task,
+                                            const Epilogue& epilogue) {
+  constexpr int kPlaces = kLoadsInFlight / kCapacity;
+  Vector* staging = areaIn(group.ownHeap, HeapMap::kStaging);
+#pragma unroll 1
+  for (Walk walk = epilogue.walk(); walk.lead < task.longest; walk = walk.after(kPlaces)) {
+    auto shares = ForeignVectors<kCapacity, kPlaces>::of(task, walk, [&](const Spot& spot) {
+      const auto* input = reinterpret_cast<const Vector*>(task.input);
+      return Epilogue::kIsWhole ? loadOnceIf(spot.exists, input + spot.index)
+                                : loadInputIf<Epilogue>(spot.exists, task, spot.index);
+    });
+    shares.forEach(task, walk, [&](Vector& value, const Spot& spot) {
+      storeNowIf(spot.exists, staging + spot.index, value);
+    });
+  }
+  if (!Epilogue::kIsWhole && task.bytes % kVectorBytes != 0) {
+    stageSpan({task.input, task.bytes}, staging, task.own.begin, task.own.begin + task.own.count);
+  }
+}
+
 /// Where a block's threads meet in the epilogue, none would be loading meanwhile. So there the next
 /// batch is loaded first, in registers that a smaller batch leaves free.
 template <int kCapacity, class Epilogue>
 __device__ __forceinline__ void gatherResults(Step& step, const Group& group, const FusedTask& task,
                                               Epilogue& epilogue) {
   constexpr bool kAhead = !Epilogue::kIsLight && kCapacity <= 4;
-  constexpr int kTurns = larger(kLoadsInFlight / kCapacity / (kAhead ? 2 : 1), 1);
-  using Results = ForeignVectors<kCapacity, kTurns>;
+  constexpr int kPlaces = larger(kLoadsInFlight / kCapacity / (kAhead ? 2 : 1), 1);
+  using Results = ForeignVectors<kCapacity, kPlaces>;
   const auto load = [&](const Walk& walk) {
-    Results results(group, task, walk);
-    results.forEach([&](Vector& value, int owner, uint32_t place, bool exists) {
-      value = loadRelaxedOr(exists, areaOf(group, owner, HeapMap::kResult) + place, {});
+    Results results = Results::of(task, walk, [&](const Spot& spot) {
+      const Vector* area = areaIn(group.peerHeaps[spot.turn], HeapMap::kResult);
+      return loadRelaxedOr(spot.exists, area + spot.place, {});
     });
-    results.recallOwn(epilogue);
-    return results.placed();
+    results.recallOwn(task, walk, epilogue);
+    return results.placed;
   };
-  Walk walk = epilogue.walk(0);
-  for (auto next = load(walk); walk.lead < task.slice;) {
-    const auto current = next;
-    walk = walk.after(kTurns);
-    if constexpr (kAhead) {
+  Walk walk = epilogue.walk();
+  if constexpr (kAhead) {
+    for (auto next = load(walk); walk.lead < task.longest;) {
+      const auto current = next;
+      walk = walk.after(kPlaces);
       next = load(walk);
+      deliver<Results::kCount>(step, epilogue, current);
     }
-    deliver<Results::kForeign>(step, epilogue, current);
-    if constexpr (!kAhead) {
-      next = load(walk);
+  } else {
+#pragma unroll 1
+    for (; walk.lead < task.longest; walk = walk.after(kPlaces)) {
+      deliver<Results::kCount>(step, epilogue, load(walk));
     }
   }
 }
@@ -58,11 +81,7 @@ template <class Epilogue, int kCapacity>
 __global__ __launch_bounds__(kMaxThreads, Epilogue::kIsLight ? 2 : 1) void pullTwoShotKernel(
     const __grid_constant__ Group group, const __grid_constant__ FusedTask task,
     const __grid_constant__ Offer offer, const __grid_constant__ typename Epilogue::Task ending) {
-  constexpr int kTurns = kLoadsInFlight / kCapacity;
   __shared__ Sources sources;
-  const LocalSpan input(task.input, task.bytes);
-  const uint32_t begin = group.rank * task.slice;
-  const uint32_t end = min(begin + task.slice, input.vectors());
   Epilogue epilogue(group, task, ending);
 
   awaitEarlierKernels(group, task, offer, ending);
@@ -70,29 +89,22 @@ __global__ __launch_bounds__(kMaxThreads, Epilogue::kIsLight ? 2 : 1) void pullT
   Step step(group);
   step.stall(Point::kSend);
   if (offer.staged && step.ok()) {
-    Vector* staging = areaOf(group, group.rank, HeapMap::kStaging);
-    for (Walk walk = epilogue.walk(0); walk.lead < task.slice; walk = walk.after(kTurns)) {
-      ForeignVectors<kCapacity, kTurns> shares(group, task, walk);
-      shares.loadInput();
-      shares.forEach([&](Vector& value, int owner, uint32_t place, bool exists) {
-        if (exists) {
-          staging[(owner * task.slice) + place] = value;
-        }
-      });
-    }
-    if (task.bytes % kVectorBytes != 0) {
-      stage(input, staging, begin, end);
-    }
+    stageShares<kCapacity>(group, task, epilogue);
   }
   if (openSources(step, group, task.signature, offer, sources)) {
-    Vector* own = areaOf(group, group.rank, HeapMap::kResult);
-    reduceSources<kCapacity>(sources, group.worldSize, epilogue, begin, end,
-                             [&](uint32_t i, Vector result) { own[i - begin] = result; });
-    if (closeSources(step)) {
+    // With fewer ranks, a kernel that starts now delays the closing barrier by more than it gains.
+    if constexpr (kCapacity == kMaxPeers) {
+      admitNextKernel();
+    }
+    Vector* results = areaIn(group.ownHeap, HeapMap::kResult);
+    reduceSources<kCapacity, Readers::kOne>(
+        sources, group, epilogue, task.own,
+        [&](uint32_t place, Vector result) { results[place] = result; });
+    closeSources(step, [&] {
       admitNextKernel();
       step.stall(Point::kGather);
       gatherResults<kCapacity>(step, group, task, epilogue);
-    }
+    });
   }
   epilogue.finish(step);
 }

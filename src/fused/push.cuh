@@ -10,17 +10,8 @@
 namespace car {
 
 /// Block 0 has only the headers, if the others can take all vectors at once.
-CAR_INLINE uint32_t sparedBlocks(const Group& group, uint32_t vectors) {
+inline uint32_t sparedBlocks(const Group& group, uint32_t vectors) {
   return vectors <= (group.maxBlocks - 1) * kMaxThreads ? 1 : 0;
-}
-
-inline Launch pushLaunch(const Group& group, uint32_t vectors, Stream stream) {
-  return spreadLaunch(group, vectors, stream, sparedBlocks(group, vectors));
-}
-
-/// Whether a thread has more than one vector.
-inline bool isLong(const Group& group, uint32_t vectors) {
-  return vectors > group.maxBlocks * kMaxThreads;
 }
 
 /// In an allreduce the other blocks hear from all peers, so the headers need not delay the next
@@ -31,13 +22,23 @@ __device__ inline void leaveAdmissionToOthers() {
   }
 }
 
+/// All that such a block does. Plain kernels branch to it first, so that their data's path is
+/// short.
+template <class Epilogue>
+__device__ __forceinline__ void onlyCompareHeaders(const Group& group, const FusedTask& task,
+                                                   const Epilogue& epilogue) {
+  leaveAdmissionToOthers();
+  Step step(group);
+  step.compareHeaders(task.signature);
+  epilogue.finish(step);
+}
+
 /// Vector `i` of this step's set of slots.
 template <int kCapacity>
-__device__ __forceinline__ Vector* inSlots(const Group& group, const Step& step, int receiver,
-                                           uint32_t i) {
+__device__ __forceinline__ Vector* inSlots(std::byte* heap, const Step& step, uint32_t i) {
   constexpr uint32_t kSetVectors = HeapMap::slotSetBytes(kCapacity) / kVectorBytes;
-  return reinterpret_cast<Vector*>(group.heaps[receiver] + HeapMap::kSlots) +
-         ((step.slotSet() * kSetVectors) + i);
+  constexpr uint32_t kFirst = HeapMap::kSlots / kVectorBytes;
+  return reinterpret_cast<Vector*>(heap) + (kFirst + (step.slotSet() * kSetVectors) + i);
 }
 
 /// Block 0 exchanges the headers around `send`, so that they travel beside its data.
@@ -100,6 +101,8 @@ template <int kCapacity, int kCount, class Epilogue, class SlotOf>
 __device__ __forceinline__ void reducePushed(Step& step, const Group& group, uint32_t end,
                                              const Epilogue& epilogue, Placed<kCount>& own,
                                              const SlotOf& slotOf) {
+  // The order of two makes no difference, except to the payload of a NaN in float64.
+  constexpr bool kOwnFirst = kCapacity == 2 && sizeof(typename Epilogue::Element) < sizeof(double);
   Vector values[kCount][kCapacity];
   Vector fetched[kCount];
 #pragma unroll
@@ -110,17 +113,26 @@ __device__ __forceinline__ void reducePushed(Step& step, const Group& group, uin
   receivePushed(step, [&](const auto& body) {
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
+      if constexpr (kOwnFirst) {
+        const int peer = 1 - group.rank;
+        body(values[k][1], {own.index[k] < end, peer, slotOf(k, peer), {}});
+      } else {
 #pragma unroll
-      for (int rank = 0; rank < kCapacity; ++rank) {
-        body(values[k][rank],
-             {step.isPeer(rank) && own.index[k] < end, rank, slotOf(k, rank),
-              rank == group.rank ? own.value[k] : neutral<typename Epilogue::Element>()});
+        for (int rank = 0; rank < kCapacity; ++rank) {
+          const bool isOwn = rank == group.rank;
+          body(values[k][rank],
+               {!isOwn && hasRank<kCapacity>(group, rank) && own.index[k] < end, rank,
+                slotOf(k, rank), isOwn ? own.value[k] : neutral<typename Epilogue::Element>()});
+        }
       }
     }
   });
   admitNextKernel();
 #pragma unroll
   for (int k = 0; k < kCount; ++k) {
+    if constexpr (kOwnFirst) {
+      values[k][0] = own.value[k];
+    }
     own.value[k] = epilogue.settle(values[k], group.worldSize, fetched[k], own.index[k]);
   }
 }

@@ -20,38 +20,42 @@ __launch_bounds__(kMaxThreads, kResidentBlocks<Epilogue, kCapacity, kBatch>) voi
   constexpr uint32_t kSlotVectors = pushLimit(kCapacity) / kVectorBytes;
   constexpr uint32_t kSlots = HeapMap::slots(kCapacity);
   static_assert(kSlots * pushLimit(kCapacity) <= HeapMap::slotSetBytes(kCapacity));
-  const LocalSpan input(task.input, task.bytes);
-  const uint32_t end = input.vectors();
+  // Then block 0 is spared, and no thread has a second vector.
+  constexpr bool kOnce = Epilogue::kIsPlain && kBatch == 1;
+  const uint32_t end = LocalSpan(task.input, task.bytes).vectors();
   Epilogue epilogue(group, task, ending);
-  Walk walk = epilogue.walk(sparedBlocks(group, end));
+  Walk walk = epilogue.walk();
   const auto load = [&](const Walk& from) {
     Placed<kBatch> loaded;
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       loaded.index[k] = from.at(k);
-      loaded.value[k] = from.at(k) < end ? input.load(from.at(k)) : Vector{};
+      loaded.value[k] = loadInputIf<Epilogue>(from.at(k) < end, task, from.at(k));
     }
     return loaded;
   };
 
   awaitEarlierKernels(group, task, ending);
+  if (kOnce && blockIdx.x == 0) {
+    onlyCompareHeaders(group, task, epilogue);
+    return;
+  }
   leaveAdmissionToOthers();
   // Before the step, so that the loads of both overlap.
   Placed<kBatch> next = load(walk);
   epilogue.open();
   Step step(group);
-  const auto slot = [&](uint32_t index, int receiver, uint32_t sender) {
-    return inSlots<kCapacity>(group, step, receiver, index) + (sender % kSlots * kSlotVectors);
-  };
   const auto sendNext = [&] {
     step.stall(Point::kSend);
+    const uint32_t slot = group.rank % kSlots * kSlotVectors;
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       next.value[k] = neverEmpty(next.value[k]);
 #pragma unroll
-      for (int peer = 0; peer < kCapacity; ++peer) {
-        storeRelaxedIf(step.ok() && step.isPeer(peer) && next.index[k] < end,
-                       slot(next.index[k], peer, group.rank), next.value[k]);
+      for (int turn = 0; turn < kCapacity - 1; ++turn) {
+        storeRelaxedIf(step.ok() && hasPeerAt<kCapacity>(group, turn) && next.index[k] < end,
+                       inSlots<kCapacity>(group.peerHeaps[turn], step, slot + next.index[k]),
+                       next.value[k]);
       }
     }
   };
@@ -69,11 +73,14 @@ __launch_bounds__(kMaxThreads, kResidentBlocks<Epilogue, kCapacity, kBatch>) voi
     if constexpr (kBatch > 1) {
       advance();
     }
-    reducePushed<kCapacity>(step, group, end, epilogue, own, [&](int k, int sender) {
-      return slot(own.index[k], group.rank, sender);
+    reducePushed<kCapacity>(step, group, end, epilogue, own, [&](int k, uint32_t sender) {
+      return inSlots<kCapacity>(group.ownHeap, step, own.index[k]) +
+             (sender % kSlots * kSlotVectors);
     });
     deliver<kBatch>(step, epilogue, own);
-    if constexpr (kBatch == 1) {
+    if constexpr (kOnce) {
+      break;
+    } else if constexpr (kBatch == 1) {
       advance();
     }
   }

@@ -12,65 +12,86 @@ namespace car {
 
 template <class Epilogue, int kCapacity>
 __global__ __launch_bounds__(kMaxThreads,
-                             1) void pushTwoShotKernel(const __grid_constant__ Group group,
-                                                       const __grid_constant__ FusedTask task,
-                                                       const __grid_constant__
-                                                       typename Epilogue::Task ending) {
-  constexpr uint32_t kShares = 0;
-  constexpr uint32_t kResults = kCapacity;
+                             Epilogue::kIsPlain&& kCapacity <= 4
+                                 ? 2
+                                 : 1) void pushTwoShotKernel(const __grid_constant__ Group group,
+                                                             const __grid_constant__ FusedTask task,
+                                                             const __grid_constant__
+                                                             typename Epilogue::Task ending) {
+  // The first slots are for shares, by the sender's rank. The others are for results, by its turn
+  // among the receiver's peers.
   constexpr uint32_t kSlotVectors = HeapMap::sliceSlotBytes(kCapacity) / kVectorBytes;
-  const LocalSpan input(task.input, task.bytes);
+  constexpr uint32_t kResults = kCapacity * kSlotVectors;
+  using Foreign = ForeignVectors<kCapacity, 1>;
   Epilogue epilogue(group, task, ending);
-  const Walk start = epilogue.walk(sparedBlocks(group, task.slice));
+  const Walk start = epilogue.walk();
+  const auto load = [&](const Walk& walk) {
+    return Foreign::of(task, walk, [&](const Spot& spot) {
+      return loadInputIf<Epilogue>(spot.exists, task, spot.index);
+    });
+  };
 
   awaitEarlierKernels(group, task, ending);
-  leaveAdmissionToOthers();
+  if (Epilogue::kIsPlain && blockIdx.x < task.spared) {
+    onlyCompareHeaders(group, task, epilogue);
+    return;
+  }
+  if constexpr (!Epilogue::kIsPlain) {
+    leaveAdmissionToOthers();
+  }
+  // Before the step, so that the loads of both overlap.
+  Foreign shares = load(start);
   epilogue.open();
   Step step(group);
-  const auto slot = [&](int receiver, uint32_t number, uint32_t place) {
-    return inSlots<kCapacity>(group, step, receiver, (number * kSlotVectors) + place);
-  };
   sendWithHeaders(step, task.signature, [&] {
     step.stall(Point::kSend);
-    for (Walk walk = start; walk.lead < task.slice; walk = walk.after(1)) {
-      ForeignVectors<kCapacity, 1> shares(group, task, walk);
-      shares.loadInput();
-      shares.forEach([&](Vector& value, int owner, uint32_t place, bool exists) {
-        storeRelaxedIf(exists && step.ok(), slot(owner, kShares + group.rank, place),
+    const uint32_t slot = group.rank * kSlotVectors;
+#pragma unroll 1
+    for (Walk walk = start;; shares = load(walk)) {
+      shares.forEach(task, walk, [&](Vector& value, const Spot& spot) {
+        storeRelaxedIf(spot.exists && step.ok(),
+                       inSlots<kCapacity>(group.peerHeaps[spot.turn], step, slot + spot.place),
                        neverEmpty(value));
       });
+      if (walk = walk.after(1); walk.lead >= task.longest) {
+        break;
+      }
     }
   });
 
-  const uint32_t begin = group.rank * task.slice;
-  const uint32_t end = min(begin + task.slice, input.vectors());
-  for (Walk walk = start; begin + walk.lead < end; walk = walk.after(1)) {
+#pragma unroll 1
+  for (Walk walk = start; walk.lead < task.own.count; walk = walk.after(1)) {
     const uint32_t place = walk.at(0);
-    const bool exists = begin + place < end;
-    Placed<1> own{{exists ? begin + place : kNowhere},
-                  {exists ? neverEmpty(input.load(begin + place)) : Vector{}}};
-    reducePushed<kCapacity>(step, group, end, epilogue, own, [&](int /*k*/, int sender) {
-      return slot(group.rank, kShares + sender, place);
+    const bool exists = place < task.own.count;
+    const uint32_t index = exists ? task.own.begin + place : kNowhere;
+    Placed<1> own{{index}, {neverEmpty(loadInputIf<Epilogue>(exists, task, index))}};
+    reducePushed<kCapacity>(step, group, kNowhere, epilogue, own, [&](int /*k*/, int sender) {
+      return inSlots<kCapacity>(group.ownHeap, step, place) + (sender * kSlotVectors);
     });
     own.value[0] = neverEmpty(own.value[0]);
+    // The first peer has this rank as its last.
+    const uint32_t last = kResults + ((group.worldSize - 2) * kSlotVectors) + place;
 #pragma unroll
-    for (int peer = 0; peer < kCapacity; ++peer) {
-      storeRelaxedIf(exists && step.ok() && step.isPeer(peer),
-                     slot(peer, kResults + group.rank, place), own.value[0]);
+    for (int turn = 0; turn < kCapacity - 1; ++turn) {
+      storeRelaxedIf(exists && step.ok() && hasPeerAt<kCapacity>(group, turn),
+                     inSlots<kCapacity>(group.peerHeaps[turn], step, last) - (turn * kSlotVectors),
+                     own.value[0]);
     }
-    epilogue.keep(own.index[0], own.value[0]);
+    epilogue.keep(index, own.value[0]);
   }
 
   step.stall(Point::kGather);
-  for (Walk walk = start; walk.lead < task.slice; walk = walk.after(1)) {
-    ForeignVectors<kCapacity, 1> results(group, task, walk);
-    results.recallOwn(epilogue);
+#pragma unroll 1
+  for (Walk walk = start; walk.lead < task.longest; walk = walk.after(1)) {
+    Foreign results = Foreign::of(task, walk, [](const Spot& /*spot*/) { return Vector{}; });
+    results.recallOwn(task, walk, epilogue);
     receivePushed(step, [&](const auto& body) {
-      results.forEach([&](Vector& value, int owner, uint32_t place, bool exists) {
-        body(value, {exists, owner, slot(group.rank, kResults + owner, place), {}});
+      results.forEach(task, walk, [&](Vector& value, const Spot& spot) {
+        Vector* first = inSlots<kCapacity>(group.ownHeap, step, kResults + spot.place);
+        body(value, {spot.exists, group.peerAt(spot.turn), first + (spot.turn * kSlotVectors), {}});
       });
     });
-    deliver<kCapacity - 1>(step, epilogue, results.placed());
+    deliver<Foreign::kCount>(step, epilogue, results.placed);
   }
   epilogue.finish(step);
 }

@@ -1,6 +1,7 @@
-// The plain allreduce's instances of push_one_shot.cuh and push_two_shot.cuh.
+// The allreduce's instances of push_one_shot.cuh and push_two_shot.cuh.
 
 #include "fused/instances.cuh"
+#include "fused/pushes.cuh"
 
 namespace car {
 namespace {
@@ -9,36 +10,46 @@ template <Push kForm>
 struct Family {
   using Kernel = void (*)(Group, FusedTask, NoEnding);
 
-  template <class T, int kCapacity>
+  template <class Sums, int kCapacity>
   static Kernel kernel() {
-    if constexpr (std::is_integral_v<T>) {
+    if constexpr (std::is_integral_v<typename Sums::Element>) {
       return nullptr;
     } else {
-      return pushKernel<kForm, StoreSums<T>, kCapacity>();
+      return pushKernel<kForm, Sums, kCapacity>();
     }
   }
 };
 
+template <Push kForm>
+void push(const Group& group, const FusedTask& task, uint32_t threads, Stream stream) {
+  launch(sumInstanceFor<Family<kForm>>(task, group.worldSize),
+         spreadLaunch(group, threads, stream, task.spared), group, task, {});
+}
+
 }  // namespace
 
-void pushOneShot(const Group& group, const FusedTask& task, Stream stream) {
+void pushOneShot(const Group& group, FusedTask task, Stream stream) {
   const auto vectors = divideUp<uint32_t>(task.bytes, kVectorBytes);
-  const Launch how = pushLaunch(group, vectors, stream);
-  const auto instance =
-      isLong(group, vectors) ? instanceFor<Family<Push::kLong>> : instanceFor<Family<Push::kShort>>;
-  launch(instance(task.reduction.dtype, group.worldSize), how, group, task, {});
+  task.spared = sparedBlocks(group, vectors);
+  if (task.spared > 0) {
+    push<Push::kShort>(group, task, vectors, stream);
+  } else {
+    // Small blocks with full batches leave the next kernel room to start.
+    const uint32_t batch = group.worldSize == 2 ? kLongPushBatch : 1;
+    push<Push::kLong>(group, task, divideUp(vectors, batch), stream);
+  }
 }
 
 void pushTwoShot(const Group& group, FusedTask task, Stream stream) {
-  task.slice = sliceVectors(task.bytes, group.worldSize);
-  launch(instanceFor<Family<Push::kTwoShot>>(task.reduction.dtype, group.worldSize),
-         pushLaunch(group, task.slice, stream), group, task, {});
+  cutIntoSlices(task, group);
+  task.spared = sparedBlocks(group, task.longest);
+  push<Push::kTwoShot>(group, task, task.longest, stream);
 }
 
 void loadPushes(int worldSize) {
-  loadInstances<Family<Push::kShort>>(worldSize);
-  loadInstances<Family<Push::kLong>>(worldSize);
-  loadInstances<Family<Push::kTwoShot>>(worldSize);
+  loadSumInstances<Family<Push::kShort>>(worldSize);
+  loadSumInstances<Family<Push::kLong>>(worldSize);
+  loadSumInstances<Family<Push::kTwoShot>>(worldSize);
 }
 
 }  // namespace car

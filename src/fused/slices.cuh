@@ -5,69 +5,82 @@
 
 namespace car {
 
-/// Slices that start on cache lines.
-inline uint32_t sliceVectors(uint32_t bytes, int worldSize) {
-  constexpr uint32_t kLine = 128;
-  return divideUp<uint32_t>(bytes, worldSize * kLine) * (kLine / kVectorBytes);
+inline void cutIntoSlices(FusedTask& task, const Group& group, uint32_t longest) {
+  const auto end = divideUp<uint32_t>(task.bytes, kVectorBytes);
+  const auto sliceOf = [&](int rank) {
+    const uint32_t begin = std::min(rank * longest, end);
+    return Slice{begin, std::min(longest, end - begin)};
+  };
+  task.longest = longest;
+  task.own = sliceOf(group.rank);
+  for (int turn = 0; turn + 1 < group.worldSize; ++turn) {
+    task.foreign[turn] = sliceOf(group.peerAt(turn));
+  }
 }
 
-/// A thread's vectors in the peers' slices, for `kTurns` turns of a walk through each.
-template <int kCapacity, int kTurns>
-class ForeignVectors {
- public:
-  static constexpr int kForeign = kTurns * (kCapacity - 1);
+/// Into slices that start on cache lines.
+inline void cutIntoSlices(FusedTask& task, const Group& group) {
+  constexpr uint32_t kLine = 128;
+  cutIntoSlices(task, group,
+                divideUp<uint32_t>(task.bytes, group.worldSize * kLine) * (kLine / kVectorBytes));
+}
 
-  __device__ ForeignVectors(const Group& group, const FusedTask& task, const Walk& walk)
-      : group_(group), task_(task), walk_(walk) {
-    forEach([&](Vector& value, int /*owner*/, uint32_t /*place*/, bool /*exists*/) { value = {}; });
-  }
+/// A place in the slice of the peer whose turn it is, and its index in the message.
+struct Spot {
+  int turn;
+  uint32_t place;
+  uint32_t index;
+  bool exists;
+};
 
-  /// Calls `body(value, owner, place in its slice, whether there is such a vector)`. Ranks start at
-  /// different owners.
-  template <class Body>
-  __device__ __forceinline__ void forEach(const Body& body) {
-    const auto end = divideUp<uint32_t>(task_.bytes, kVectorBytes);
+/// A thread's vectors in the peers' slices, at the next `kPlaces` places of a walk through each.
+template <int kCapacity, int kPlaces>
+struct ForeignVectors {
+  static constexpr int kCount = kPlaces * (kCapacity - 1);
+
+  template <class Load>
+  __device__ __forceinline__ static ForeignVectors of(const FusedTask& task, const Walk& walk,
+                                                      const Load& load) {
+    ForeignVectors made;
 #pragma unroll
-    for (int n = 0; n < kForeign; ++n) {
-      const int ahead = 1 + (n % (kCapacity - 1));
-      const int next = group_.rank + ahead;
-      const int owner = next < group_.worldSize ? next : next - group_.worldSize;
-      const uint32_t place = walk_.at(n / (kCapacity - 1));
-      const uint32_t index = (owner * task_.slice) + place;
-      const bool exists = ahead < group_.worldSize && place < task_.slice && index < end;
-      placed_.index[n] = exists ? index : kNowhere;
-      body(placed_.value[n], owner, place, exists);
+    for (int n = 0; n < kCount; ++n) {
+      const Spot spot = spotOf(task, walk, n);
+      made.placed.index[n] = spot.exists ? spot.index : kNowhere;
+      made.placed.value[n] = load(spot);
     }
+    return made;
   }
 
-  __device__ __forceinline__ void loadInput() {
-    forEach([&](Vector& value, int owner, uint32_t place, bool exists) {
-      if (exists) {
-        value = LocalSpan(task_.input, task_.bytes).load((owner * task_.slice) + place);
-      }
-    });
+  /// Calls `body(value, its spot)`.
+  template <class Body>
+  __device__ __forceinline__ void forEach(const FusedTask& task, const Walk& walk,
+                                          const Body& body) {
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      body(placed.value[n], spotOf(task, walk, n));
+    }
   }
 
   /// Adds the results at the same places of this rank's own slice.
   template <class Epilogue>
-  __device__ __forceinline__ void recallOwn(const Epilogue& epilogue) {
+  __device__ __forceinline__ void recallOwn(const FusedTask& task, const Walk& walk,
+                                            const Epilogue& epilogue) {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const uint32_t place = walk_.at(turn);
-      const uint32_t index = place < task_.slice ? (group_.rank * task_.slice) + place : kNowhere;
-      placed_.index[kForeign + turn] = index;
-      placed_.value[kForeign + turn] = epilogue.recall(index);
+    for (int k = 0; k < kPlaces; ++k) {
+      const uint32_t index = walk.at(k) < task.own.count ? task.own.begin + walk.at(k) : kNowhere;
+      placed.index[kCount + k] = index;
+      placed.value[kCount + k] = epilogue.recall(index);
     }
   }
 
-  __device__ const auto& placed() const { return placed_; }
+  __device__ static Spot spotOf(const FusedTask& task, const Walk& walk, int n) {
+    const int turn = n % (kCapacity - 1);
+    const uint32_t place = walk.at(n / (kCapacity - 1));
+    return {turn, place, task.foreign[turn].begin + place, place < task.foreign[turn].count};
+  }
 
- private:
-  const Group& group_;
-  const FusedTask& task_;
-  Walk walk_;
   /// Those of this rank's own slice come last.
-  Placed<kForeign + kTurns> placed_;
+  Placed<kCount + kPlaces> placed;
 };
 
 }  // namespace car

@@ -70,7 +70,7 @@ class Phases {
   __device__ __forceinline__ void send(uint32_t place) const {
 #pragma unroll 1
     for (int turn = 0; turn < group_.worldSize; ++turn) {
-      if (const int owner = ownerAt(turn); exists(owner, place)) {
+      if (const int owner = group_.peerAt(turn); exists(owner, place)) {
         store(staged(group_.rank, owner, place), ends_.send(frameAt(owner, place)));
       }
     }
@@ -102,14 +102,14 @@ class Phases {
 
   __device__ __forceinline__ void deliver(uint32_t place) const {
     const auto fetch = [&](int turn) {
-      const int owner = ownerAt(smaller(turn, group_.worldSize - 1));
+      const int owner = group_.peerAt(smaller(turn, group_.worldSize - 1));
       return load(turn < group_.worldSize && exists(owner, place), reduced(owner, place));
     };
     Parcel next = fetch(0);
     for (int turn = 0; turn < group_.worldSize; ++turn) {
       const Parcel parcel = next;
       next = fetch(turn + 1);
-      if (const int owner = ownerAt(turn); exists(owner, place)) {
+      if (const int owner = group_.peerAt(turn); exists(owner, place)) {
         ends_.deliver(parcel, frameAt(owner, place));
       }
     }
@@ -120,12 +120,6 @@ class Phases {
 
   // In a heap, frames start on cache lines.
   static constexpr uint32_t kStride = roundUp(Wire::kVectors, 8);
-
-  // Ranks start at different owners, and end with themselves.
-  __device__ int ownerAt(int turn) const {
-    const int next = group_.rank + 1 + turn;
-    return next < group_.worldSize ? next : next - group_.worldSize;
-  }
 
   __device__ uint32_t frameAt(int owner, uint32_t place) const {
     return (owner * cuts_.slice) + place;

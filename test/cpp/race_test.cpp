@@ -144,7 +144,7 @@ TEST_P(Races, EachProtectionIsNeeded) {
 }
 
 // Rank 0 gives up, and overwrites its input, before the slow rank has read it.
-std::string outcomeOfTakingBack(Rank& rank, Guard dropped) {
+std::string outcomeOfTakingBack(Rank& rank, Work work, Guard dropped) {
   setHooks(rank, rank.onGpu() ? Point::kRead : Point::kNone, 1000, dropped);
   Workload workload(rank, optionsFor());
   setHooks(rank, Point::kRead, 1000, dropped);
@@ -155,7 +155,7 @@ std::string outcomeOfTakingBack(Rank& rank, Guard dropped) {
       workload.communicator().cancel();
     }
   });
-  const std::string outcome = workload.run(Work::kLentTwoShot);
+  const std::string outcome = workload.run(work);
   if (rank.index == 0) {
     workload.spoilLentInput();
   }
@@ -164,9 +164,16 @@ std::string outcomeOfTakingBack(Rank& rank, Guard dropped) {
 
 TEST_P(Races, AnInputThatWasTakenBackIsNotSummed) {
   run([](Rank& rank) {
-    EXPECT_PRED_FORMAT2(IsSubstring, "cancelled", outcomeOfTakingBack(rank, Guard::kNone));
-    EXPECT_PRED_FORMAT2(IsSubstring, "a wrong result",
-                        outcomeOfTakingBack(rank, Guard::kAbortCheck));
+    for (const Work work : {Work::kLentTwoShot, Work::kLentOneShot}) {
+      // The CPU's one-shot reads only copies.
+      if (work == Work::kLentOneShot && !rank.onGpu()) {
+        continue;
+      }
+      SCOPED_TRACE(name(work));
+      EXPECT_PRED_FORMAT2(IsSubstring, "cancelled", outcomeOfTakingBack(rank, work, Guard::kNone));
+      EXPECT_PRED_FORMAT2(IsSubstring, "a wrong result",
+                          outcomeOfTakingBack(rank, work, Guard::kAbortCheck));
+    }
   });
 }
 

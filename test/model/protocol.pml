@@ -183,23 +183,33 @@ inline receive(first, second, field) {
 #endif
 }
 
-inline close() {
-#ifndef NO_CLOSING_BARRIER
-  if
-  :: plan[step] != oneShot && plan[step] != lentOneShot -> release(closing)
-  :: else ->
-    atomic {
-      mayDie();
-      store(toPeer(0).at[closing], PEER, step);
-      store(toPeer(1).at[closing], PEER, step)
-    }
-  fi;
-  atomic { await(0, 1, closing) }
-#else
+inline flagWithoutRelease(field) {
+  atomic { mayDie(); store(toPeer(0).at[field], PEER, step); store(toPeer(1).at[field], PEER, step) }
+}
+
+inline lookForAbort() {
+#ifdef NO_ABORT_CHECK
   skip
+#else
+  if
+  :: anyAborted -> goto fail
+  :: else
+  fi
 #endif
 }
 
+#ifdef NO_CLOSING_BARRIER
+#define awaitClosing() skip
+#else
+#define awaitClosing() atomic { await(0, 1, closing) }
+#endif
+
+inline close() {
+  release(closing);
+  awaitClosing()
+}
+
+/* The opening flags of inputs that are read in place order nothing, and are left out. */
 inline pull() {
   if
   :: lent -> awaitHeaders(); readPeers(input)
@@ -213,19 +223,15 @@ inline pull() {
     readPeers(staging)
   fi;
   if
-  :: plan[step] == twoShot || plan[step] == lentTwoShot -> write(result, (wrong -> GARBAGE : step))
-  :: else
-  fi;
-  close();
-#ifndef NO_ABORT_CHECK
-  if
-  :: anyAborted -> goto fail
-  :: else
-  fi;
-#endif
-  if
-  :: plan[step] == twoShot || plan[step] == lentTwoShot -> readPeers(result)
-  :: else
+  :: plan[step] == twoShot || plan[step] == lentTwoShot ->
+    write(result, (wrong -> GARBAGE : step));
+    close();
+    lookForAbort();
+    readPeers(result)
+  :: else ->
+    /* The look may come at any time after the reads, and sees least at once. */
+    atomic { flagWithoutRelease(closing); lookForAbort() }
+    awaitClosing()
   fi
 }
 

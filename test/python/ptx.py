@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 # Where Group has its members. If they move, accesses can no longer be traced, and a test says so.
-HEAPS = range(8, 72)
-MEMBERS = {0: "rank", 72: "local", 80: "status", 112: "local"}
+HEAPS = [*range(8, 72), *range(128, 184)]
+MEMBERS = {0: "rank", 72: "local", 80: "status", 112: "local", 120: "own heap"}
 
 SHARED = {"own heap", "any heap", "status"}
 POINTERS = {*SHARED, "local"}
@@ -83,7 +83,7 @@ def _computed(sources, instruction):
         return tags - {"rank"}
     if (step := instruction.operands[2]).lstrip("-").isdigit():
         moved = {place._replace(offset=place.offset + int(step)) for place in places}
-        return {place for place in moved if 0 <= place.offset <= max(MEMBERS)}
+        return {place for place in moved if 0 <= place.offset <= max(HEAPS)}
     return {place._replace(index="rank" if "rank" in tags else "any") for place in places}
 
 
