@@ -28,6 +28,21 @@ def group_of(backend, ranks=None, **options):
         dist.destroy_process_group(group)
 
 
+def set_up(ctx, group):
+    """A group's first call on a GPU also makes one of NCCL's, to connect the fallback."""
+    dist.all_reduce(torch.zeros(4, device=ctx.device), group=group)
+    dist.barrier(group)
+
+
+@contextlib.contextmanager
+def profiled_group(ctx):
+    """Gives a "car" group that is set up, and what `operators_run` gives."""
+    with group_of("car") as group:
+        set_up(ctx, group)
+        with operators_run() as names:
+            yield group, names
+
+
 def usual_backend(ctx):
     return "nccl" if ctx.device.type == "cuda" else "gloo"
 

@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 import mylib
 import reference
 import reference_codec
-from groups import group_of, operators_run
+from groups import group_of, operators_run, profiled_group
 from mylib.testing import on_ranks
 from reference import assert_same_bytes, inputs
 
@@ -35,7 +35,7 @@ def check(actual, expected):
 @both_ways
 @on_ranks(1, 3)
 def test_allreduce_gives_the_operators_bits(ctx, async_op):
-    with group_of("car") as group, operators_run() as names:
+    with profiled_group(ctx) as (group, names):
         for dtype in reference.DTYPES:
             for op in reference.ops_for(dtype):
                 xs = inputs(ctx, (5, 7), dtype)
@@ -59,7 +59,7 @@ def test_the_moves(ctx, async_op):
     xs = inputs(ctx, (2 * size, 3), torch.bfloat16)
     x, total = own(ctx, xs), reference.reduce(xs)
     uneven = [0, 1, 2 * size - 1]
-    with group_of("car") as group, operators_run() as names:
+    with profiled_group(ctx) as (group, names):
         how = {"group": group, "async_op": async_op}
         for joined in (torch.cat(xs), torch.stack(xs)):
             output = torch.empty_like(joined, device=ctx.device)
@@ -113,7 +113,7 @@ def test_functional_and_coalesced_collectives(ctx):
     xs, counts = inputs(ctx, (4, 2)), inputs(ctx, (2,), torch.int64)
     x, count = own(ctx, xs), own(ctx, counts)
     totals = [reference.reduce(xs), reference.reduce(counts)]
-    with group_of("car") as group, operators_run() as names:
+    with profiled_group(ctx) as (group, names):
         check(funcol.all_reduce(x, "avg", group) + 0, reference.reduce(xs, "avg"))
         check(funcol.all_gather_tensor(x, 1, group) + 0, torch.cat(xs, 1))
         check(funcol.reduce_scatter_tensor(x, "sum", 0, group) + 0, totals[0].chunk(2)[ctx.rank])
@@ -142,7 +142,7 @@ def test_functional_and_coalesced_collectives(ctx):
 @on_ranks(2)
 def test_the_short_forms_of_the_groups_methods(ctx):
     xs = inputs(ctx, (4,))
-    with group_of("car") as group, operators_run() as names:
+    with profiled_group(ctx) as (group, names):
         group.allreduce(x := own(ctx, xs), ReduceOp.MAX).wait()
         check(x, reference.reduce(xs, "max"))
         (result,) = group.allreduce([own(ctx, xs)]).get_future().wait()
@@ -176,7 +176,7 @@ def test_calls_leave_autograd_alone(ctx, async_op):
 @on_ranks(2)
 def test_sparse_tensors(ctx):
     xs = [x * (x > 0.5) for x in inputs(ctx, (5, 4, 3))]
-    with group_of("car") as group, operators_run() as names:
+    with profiled_group(ctx) as (group, names):
         for sparse_dims in (1, 2):
             x = own(ctx, xs).to_sparse(sparse_dims)
             dist.all_reduce(x, group=group, async_op=True).wait()

@@ -16,18 +16,13 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 import mylib
-from groups import group_of, operators_run
+from groups import group_of, operators_run, set_up
 from mylib.testing import Ranks, on_ranks
 from reference import needs_gpu
 
 
 def full(ctx, value, size=4):
     return torch.full((size,), float(value), device=ctx.device)
-
-
-def set_up(ctx, group):
-    dist.all_reduce(full(ctx, 0), group=group)
-    dist.barrier(group)
 
 
 def until(condition):

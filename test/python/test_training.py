@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mylib
 import reference
 import reference_codec
-from groups import group_of, operators_run, usual_backend
+from groups import group_of, operators_run, profiled_group, usual_backend
 from mylib.testing import Ranks, on_ranks
 
 
@@ -89,7 +89,7 @@ def tensor_parallel(ctx, group):
 def on_both_backends(ctx, run):
     with group_of(usual_backend(ctx)) as group:
         expected = run(group)
-    with group_of("car") as group, operators_run() as names:
+    with profiled_group(ctx) as (group, names):
         result = run(group)
     torch.testing.assert_close(result, expected)
     return result, names
