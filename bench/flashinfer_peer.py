@@ -10,12 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 import peer_build
-from common import MIB
+from common import KIB, MIB
 from mylib._bench import symmetric
 from mylib.testing import Context
 
 # For all ranks' copies together. It is beyond where FlashInfer's own rule stops.
 ONE_SHOT_BYTES = 64 * MIB
+# On an eighth of a GPU its one-shot has hung from 1 MiB on. From 256 KiB, two-shot is faster.
+CROWDED_ONE_SHOT_BYTES = 8 * 128 * KIB
 
 Result = TypeVar("Result")
 
@@ -78,7 +80,9 @@ class FlashInfer:
             return result
 
         shots = {"two-shot": False}
-        if x.nbytes * context.world_size <= ONE_SHOT_BYTES:
+        is_crowded = context.world_size >= 8 and context.placement != "own-gpu"
+        most = CROWDED_ONE_SHOT_BYTES if is_crowded else ONE_SHOT_BYTES
+        if x.nbytes * context.world_size <= most:
             shots["one-shot"] = True
         sums = {"bf16 sums": False, "fp32 sums": True}
         # On a shared GPU, admitting the next kernel before the wait for peers can deadlock.

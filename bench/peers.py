@@ -4,7 +4,6 @@ graphs, back to back and between GEMMs."""
 import argparse
 import functools
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,9 +49,7 @@ class Contenders:
             largest // 2, torch.bfloat16, context.device
         )
         self._vllm = vllm_peer.Vllm(context, self._registered)
-        # With an eighth of a GPU it has hung, and nothing but a kill ends that.
-        is_safe = context.world_size < 8 or context.placement == "own-gpu"
-        self._flashinfer = flashinfer_peer.FlashInfer(context, largest) if is_safe else None
+        self._flashinfer = flashinfer_peer.FlashInfer(context, largest)
 
     def forms(self, x: Tensor) -> Forms:
         """A name has the library, the kind of input, and the library's settings."""
@@ -76,7 +73,7 @@ class Contenders:
                 forms[f"{peer}/ordinary/{settings}"] = x, symmetric.after_copy(x, registered, call)
         forms["symm_mem/ordinary/one_shot_copy"] = x, symmetric.copying_allreduce(x, registered)
         # It has no registered inputs, so these count for both kinds.
-        for settings, call in self._flashinfer.allreduces(x).items() if self._flashinfer else ():
+        for settings, call in self._flashinfer.allreduces(x).items():
             forms[f"FlashInfer/any/{settings}"] = x, call
         return forms
 
@@ -127,9 +124,7 @@ def measure(context: Context, sizes: list[int], with_gemms: bool) -> dict[str, A
 
 def best(times: dict[str, float], library: str, kind: str) -> float:
     prefixes = f"{library}/{kind}/", f"{library}/any/"
-    return min(
-        (time for name, time in times.items() if name.startswith(prefixes)), default=math.inf
-    )
+    return min(time for name, time in times.items() if name.startswith(prefixes))
 
 
 def print_span(
@@ -153,7 +148,7 @@ def report(results: dict[int, dict[str, Any]], setting: str, kind: str) -> None:
             of_torch[world_size, size] = theirs[-1] / ours[0]
             floor = best(times, "floor", kind) if setting == "back to back" else ""
             rows.append([world_size, common.size_name(size), *ours, *theirs, floor])
-    print(f"\nMicroseconds a call, {setting}, on {kind} inputs; inf was not run\n")
+    print(f"\nMicroseconds a call, {setting}, on {kind} inputs\n")
     common.print_table(["W", "Size", "mylib", "mylib, tuned", *PEERS, "A copy"], rows)
     for which, ratios in [("untuned", untuned), ("tuned", tuned)]:
         for low, high, target in [(2 * KIB, 256 * KIB, 1.25), (MIB, 16 * MIB, 1.2)]:
