@@ -9,15 +9,22 @@
 namespace car {
 
 inline constexpr int kMinThreads = 128;
-static_assert(kMinThreads >= kMaxBlocks, "a step ends with a thread for each copy of its number");
+
+/// A step ends with a thread for each copy of its number, so `least` is kMaxBlocks or more.
+struct BlockSizes {
+  uint32_t least = kMinThreads;
+  uint32_t most = kMaxThreads;
+};
+
+static_assert(kMinThreads >= kMaxBlocks);
 
 /// Latency decides, so the threads are spread over many small blocks before any block grows. The
 /// first `spared` blocks come on top.
-inline Launch spreadLaunch(const Group& group, uint32_t wanted, Stream stream,
-                           uint32_t spared = 0) {
+inline Launch spreadLaunch(const Group& group, uint32_t wanted, Stream stream, uint32_t spared = 0,
+                           BlockSizes sizes = {}) {
   const uint32_t workers = group.maxBlocks - spared;
   const uint32_t threads =
-      std::clamp<uint32_t>(roundUp(divideUp(wanted, workers), 32U), kMinThreads, kMaxThreads);
+      std::clamp<uint32_t>(roundUp(divideUp(wanted, workers), 32U), sizes.least, sizes.most);
   return {std::max(spared + std::min(workers, divideUp(wanted, threads)), 1U), threads, stream,
           group.dependentLaunch};
 }
@@ -25,7 +32,7 @@ inline Launch spreadLaunch(const Group& group, uint32_t wanted, Stream stream,
 /// For kernels whose blocks each release flags, which slows the others' too: beyond a few blocks,
 /// those grow first.
 inline Launch packedLaunch(Group group, uint32_t wanted, Stream stream) {
-  constexpr uint32_t kFew = 8;
+  constexpr uint32_t kFew = 16;
   group.maxBlocks =
       std::min(group.maxBlocks, std::max(kFew, divideUp<uint32_t>(wanted, kMaxThreads)));
   return spreadLaunch(group, wanted, stream);

@@ -84,6 +84,18 @@ class StoreSums {
   const FusedTask& sum_;
 };
 
+// By these names a profiler shows the kernels.
+
+template <class T>
+struct PlainSums : StoreSums<T, true> {
+  using StoreSums<T, true>::StoreSums;
+};
+
+template <class T>
+struct AnyReduction : StoreSums<T, false> {
+  using StoreSums<T, false>::StoreSums;
+};
+
 /// A vector of the input, or zeros.
 template <class Epilogue>
 __device__ __forceinline__ Vector loadInputIf(bool wanted, const FusedTask& task, uint32_t index) {

@@ -41,7 +41,8 @@ struct OverSums {
     if constexpr (kPlain && !std::is_same_v<Accumulator<T>, float>) {
       return nullptr;
     } else {
-      return Family::template kernel<StoreSums<T, kPlain>, kCapacity>();
+      using Sums = std::conditional_t<kPlain, PlainSums<T>, AnyReduction<T>>;
+      return Family::template kernel<Sums, kCapacity>();
     }
   }
 };

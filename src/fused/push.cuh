@@ -10,8 +10,8 @@
 namespace car {
 
 /// Block 0 has only the headers, if the others can take all vectors at once.
-inline uint32_t sparedBlocks(const Group& group, uint32_t vectors) {
-  return vectors <= (group.maxBlocks - 1) * kMaxThreads ? 1 : 0;
+inline uint32_t sparedBlocks(const Group& group, uint32_t vectors, uint32_t threads = kMaxThreads) {
+  return vectors <= (group.maxBlocks - 1) * threads ? 1 : 0;
 }
 
 /// In an allreduce the other blocks hear from all peers, so the headers need not delay the next

@@ -21,9 +21,10 @@ struct Family {
 };
 
 template <Push kForm>
-void push(const Group& group, const FusedTask& task, uint32_t threads, Stream stream) {
+void push(const Group& group, const FusedTask& task, uint32_t threads, Stream stream,
+          BlockSizes sizes = {}) {
   launch(sumInstanceFor<Family<kForm>>(task, group.worldSize),
-         spreadLaunch(group, threads, stream, task.spared), group, task, {});
+         spreadLaunch(group, threads, stream, task.spared, sizes), group, task, {});
 }
 
 }  // namespace
@@ -42,8 +43,12 @@ void pushOneShot(const Group& group, FusedTask task, Stream stream) {
 
 void pushTwoShot(const Group& group, FusedTask task, Stream stream) {
   cutIntoSlices(task, group);
-  task.spared = sparedBlocks(group, task.longest);
-  push<Push::kTwoShot>(group, task, task.longest, stream);
+  // A thread has a vector of every slice, so small blocks are fastest.
+  constexpr uint32_t kMostIfSpared = 320;
+  constexpr uint32_t kMostOtherwise = 256;
+  task.spared = sparedBlocks(group, task.longest, kMostIfSpared);
+  push<Push::kTwoShot>(group, task, task.longest, stream,
+                       {kMaxBlocks, task.spared > 0 ? kMostIfSpared : kMostOtherwise});
 }
 
 void loadPushes(int worldSize) {
