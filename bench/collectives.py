@@ -61,7 +61,8 @@ def measure(context: Context, sizes: list[int]) -> tuple[str, Times]:
             common.verify(name, own[name](), theirs[name]())
         if size in SMALL:
             own["allreduce"] = functools.partial(torch.ops.mylib.car_allreduce, x)
-            contenders = {name: common.in_graph(call, 50) for name, call in own.items()}
+            calls = common.calls_in_graph(size)
+            contenders = {name: common.in_graph(call, calls) for name, call in own.items()}
         else:
             own |= {f"torch's {name}": call for name, call in theirs.items()}
             own |= {f"twin {name}": call for name, call in torchs(context, x, twin).items()}

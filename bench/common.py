@@ -7,7 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 
-from mylib._timing import KIB, MIB, in_graph, make_input, on_clock, race, size_name, verify, where  # noqa: F401
+from mylib._timing import (  # noqa: F401
+    KIB,
+    MIB,
+    calls_in_graph,
+    in_graph,
+    make_input,
+    on_clock,
+    race,
+    size_name,
+    verify,
+    where,
+)
 from mylib.testing import Context, placement
 
 TIMEOUT = 480

@@ -67,7 +67,7 @@ def measure(context: Context) -> dict[str, Any]:
         calls = our_calls(x, residual, weight, compiled) | peer.norms(x, residual, weight, EPS)
         for name, call in calls.items():
             verify(name, call(), expected)
-        count = 50 if rows in FEW else 20
+        count = common.calls_in_graph(x.nbytes)
         times[width, rows] = common.race(
             {name: common.in_graph(call, count) for name, call in calls.items()}
         )

@@ -108,7 +108,7 @@ def measure(context: Context, sizes: list[int], with_gemms: bool) -> dict[str, A
         for name, (given, call) in forms.items():
             given.copy_(values)
             common.verify(name, call(), expected)
-        calls = max(4, min(40, 64 * MIB // size))
+        calls = common.calls_in_graph(size)
         timers = {name: common.in_graph(call, calls) for name, (_, call) in forms.items()}
         timers |= {
             f"floor/any/{name}": common.in_graph(call, calls)
@@ -116,7 +116,9 @@ def measure(context: Context, sizes: list[int], with_gemms: bool) -> dict[str, A
         }
         times["back to back"][size] = common.race(timers)
         if with_gemms:
-            times.setdefault("between GEMMs", {})[size] = between_gemms(context, forms, calls // 2)
+            times.setdefault("between GEMMs", {})[size] = between_gemms(
+                context, forms, max(calls // 4, 2)
+            )
     for comm in contenders.comms.values():
         comm.check()
     return {"where": common.where(context), "times": times, **context.comm.stats()}

@@ -76,8 +76,14 @@ def timer(
     context: Context, call: Callable[[], object], size: int, eager: bool = False
 ) -> Callable[[], float]:
     """For a call on `size` bytes."""
-    calls = max(2, min(40, 64 * MIB // size))
-    return (in_graph if context.device.type == "cuda" and not eager else on_clock)(call, calls)
+    if context.device.type == "cuda" and not eager:
+        return in_graph(call, calls_in_graph(size))
+    return on_clock(call, max(2, min(40, 64 * MIB // size)))
+
+
+def calls_in_graph(size: int) -> int:
+    """Enough that what a replay costs once counts for little."""
+    return max(4, min(200, 256 * MIB // size))
 
 
 def make_input(
