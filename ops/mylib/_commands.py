@@ -29,6 +29,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def add_world_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--world-size", type=positive, default=2, help="unless torchrun sets it (default: 2)"

@@ -89,7 +89,12 @@ def init(
     for key in keys:
         names[key] = communicator
         private.bind(handle, key[0])
-    _warn_if_unused(tunings, communicator)
+    try:
+        _warn_if_unused(tunings, communicator)
+    except Warning:
+        # It has been made an error. The peers then fail in their first call.
+        communicator.close()
+        raise
     return communicator
 
 

@@ -10,6 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 
+class _Object(dict[str, Any]):
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        keys = [key for key, _ in pairs]
+        self.repeats = [key for key in self if keys.count(key) > 1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Node:
     """A value in such a file."""
@@ -24,6 +31,8 @@ class Node:
     def fields(self, needed: Collection[str], optional: Collection[str] = ()) -> dict[str, "Node"]:
         """An optional one that is missing has the value None. Any object may have a comment."""
         found = self._of(dict, "an object")
+        for key in found.repeats:
+            self.refuse(f"has {key!r} twice")
         known = [*needed, *optional, "comment"]
         for key in found.keys() - known:
             self.refuse(f"has the unknown key {key!r}; the keys are {', '.join(known)}")
@@ -59,15 +68,23 @@ class Node:
         self.refuse(f"must be {what}, not {json.dumps(self.value)[:60]}")
 
 
+def has_content(path: Path) -> bool:
+    """Not so a pipe, which reading might wait for."""
+    return path.is_file() and path.stat().st_size > 0
+
+
 def read(path: Path, kind: str, version: int, keys: Collection[str]) -> dict[str, Node]:
     """Raises ValueError. `version` is the latest that the caller knows."""
     top = Node(path, "", _parse(path))
     if isinstance(top.value, dict):
         if top.value.get("format", kind) != kind:
             Node(path, "format", top.value["format"]).text([kind])
-        found = Node(path, "version", top.value.get("version"))
+        for key in (key for key in ("format", "version") if key not in top.value):
+            top.refuse(f"lacks the key {key!r}")
+        found = Node(path, "version", top.value["version"])
         if not 1 <= found.whole() <= version:
-            found.refuse(f"is {found.value}, and this release reads 1 to {version}; upgrade mylib")
+            advice = "; upgrade mylib" * (found.whole() > version)
+            found.refuse(f"is {found.value}, and this release reads 1 to {version}{advice}")
     return top.fields(["format", "version", *keys])
 
 
@@ -88,15 +105,9 @@ def write(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
 
 
 def _parse(path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        for key in (key for key in keys if keys.count(key) > 1):
-            raise ValueError(f"an object with the keys {', '.join(keys)} has {key!r} twice")
-        return dict(pairs)
-
     try:
         # From bytes, it finds UTF-16 and byte order marks by itself.
-        return json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
+        return json.loads(path.read_bytes(), object_pairs_hook=_Object)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise ValueError(f"{path}: {place} is not valid JSON ({error.msg})") from None

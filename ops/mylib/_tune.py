@@ -4,12 +4,11 @@ import argparse
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import torch
 
 import mylib
-from mylib import _commands, _timing, _tuning
+from mylib import _commands, _stored, _timing, _tuning
 from mylib.testing import Context
 
 _NCCL = "nccl"
@@ -36,7 +35,7 @@ class Measured:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output",
-        type=Path,
+        type=_commands.path,
         help="its other groups are kept (default: $MYLIB_TUNING, or ~/.config/mylib/tuning.json)",
     )
     _commands.add_measuring(parser)
@@ -48,7 +47,7 @@ def main(options: argparse.Namespace) -> int:
         raise _commands.UsageError("MYLIB_TUNING is empty; pass --output")
     _commands.check_writable(path)
     try:
-        if path.exists():
+        if _stored.has_content(path):
             _tuning.read(path)
     except ValueError as error:
         raise _commands.UsageError(f"{error}; repair it, or move it away") from None

@@ -24,7 +24,7 @@ class Tuning:
 
 def usual_path() -> Path | None:
     if (given := os.environ.get("MYLIB_TUNING")) is not None:
-        return Path(given) if given else None
+        return Path(given).expanduser() if given else None
     folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     return Path(folder, "mylib", "tuning.json")
 
@@ -36,7 +36,7 @@ def path_for_init(given: Any) -> Path | None:
         return path if path and ("MYLIB_TUNING" in os.environ or os.path.exists(path)) else None
     if not isinstance(given, str | os.PathLike):
         raise ValueError(f"tuning must be a file's path, not {given!r}")
-    return Path(given) if given else None
+    return Path(given).expanduser() if given else None
 
 
 def read(path: Path) -> list[Tuning]:
@@ -45,7 +45,7 @@ def read(path: Path) -> list[Tuning]:
 
 def add(path: Path, tuning: Tuning) -> None:
     """Replaces the group with the same hardware, and keeps the rest of the file."""
-    old, comment = _groups(path) if path.exists() else ([], None)
+    old, comment = _groups(path) if _stored.has_content(path) else ([], None)
     group = {
         "device": tuning.device,
         "hardware": tuning.hardware,

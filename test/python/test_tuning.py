@@ -4,6 +4,7 @@ import json
 import os
 import re
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -47,7 +48,8 @@ DAMAGES = [
     ("pull_two_shot", "ring", "groups[0].ranges[1].kernel must be one of push_one_shot,"),
     ("max_bytes", "maxbytes", "groups[0] has the unknown key 'maxbytes'"),
     ('"device": "cuda", ', "", "groups[0] lacks the key 'device'"),
-    ('"comment": "kept"', '"max_bytes": 0', "has 'max_bytes' twice"),
+    ('"comment": "kept"', '"max_bytes": 0', "groups[0] has 'max_bytes' twice"),
+    ('"version": 1,', "", "the top level lacks the key 'version'"),
     ('"version": 1', '"version": 2', "version is 2, and this release reads 1"),
     ("mylib tuning", "mylib bench", "format must be one of mylib tuning"),
     ("ü", "\udcfc", "line 2 is not Unicode"),
@@ -139,6 +141,34 @@ def test_a_file_from_other_hardware_is_ignored_with_a_warning(ctx, tmp_path):
         warnings.simplefilter("always")
         assert kernels_of(ctx, [KIB], tuning=path)[0].endswith("one_shot")
     assert len([each for each in heard if "'2 x Abacus'" in str(each.message)]) == (ctx.rank == 0)
+
+
+@on_ranks(2)
+def test_that_warning_leaves_no_rank_waiting_if_it_is_an_error(ctx, tmp_path):
+    path = write(ctx, tmp_path, [(MIB, "pull_two_shot")], hardware="2 x Abacus")
+
+    def use():
+        with mylib.init(device=ctx.device, name="strict", tuning=path) as comm:
+            torch.ops.mylib.car_allreduce(torch.ones(1, device=ctx.device), group_name="strict")
+            comm.check()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(RuntimeError if ctx.rank else UserWarning, match=r"Abacus|rank 0"):
+            use()
+
+
+def test_a_new_tuning_goes_to_a_pipe_an_empty_file_or_the_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MYLIB_TUNING", "~/empty.json")
+    (tmp_path / "empty.json").touch()
+    _tuning.add(_tuning.usual_path(), ABACUS)
+    assert _tuning.read(tmp_path / "empty.json") == [ABACUS]
+    reader, writer = os.pipe()
+    _tuning.add(Path(f"/dev/fd/{writer}"), ABACUS)
+    os.close(writer)
+    with open(reader) as pipe:
+        assert pipe.read() == (tmp_path / "empty.json").read_text()
 
 
 @on_ranks(2)

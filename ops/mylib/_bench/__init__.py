@@ -1,11 +1,9 @@
 """python -m mylib bench: the allreduce's time and bandwidth, beside PyTorch's."""
 
 import argparse
-import importlib.util
 import os
-from pathlib import Path
 
-from mylib import _commands, _tuning
+from mylib import _commands, _stored, _tuning
 from mylib._bench import results
 
 
@@ -17,9 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-bytes", type=_commands.byte_count, help="as in mylib.init")
     parser.add_argument("--eager", action="store_true", help="time GPU calls outside CUDA graphs")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="store the results there")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf to draw")
-    parser.add_argument("--show", type=Path, metavar="FILE", help="take stored results instead")
+    parser.add_argument(
+        "--json", type=_commands.path, metavar="FILE", help="store the results there"
+    )
+    parser.add_argument(
+        "--plot", type=_commands.path, metavar="FILE", help="a .png, .svg or .pdf to draw"
+    )
+    parser.add_argument(
+        "--show", type=_commands.path, metavar="FILE", help="take stored results instead"
+    )
 
 
 def _read_files(options: argparse.Namespace) -> results.Run | None:
@@ -28,7 +32,7 @@ def _read_files(options: argparse.Namespace) -> results.Run | None:
     if os.environ.get("RANK", "0") == "0":
         if options.tuning and not options.show:
             _tuning.read(options.tuning)
-        if options.json and options.json.is_file() and options.json.stat().st_size > 0:
+        if options.json and _stored.has_content(options.json):
             try:
                 results.read(options.json)
             except ValueError as error:
@@ -41,8 +45,11 @@ def main(options: argparse.Namespace) -> int:
 
     if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise _commands.UsageError("--plot must end in .png, .svg or .pdf")
-    if options.plot and importlib.util.find_spec("matplotlib") is None:
-        raise _commands.UsageError("--plot needs matplotlib: pip install matplotlib")
+    try:
+        if options.plot:
+            from mylib._bench.plot import plot
+    except ImportError as error:
+        raise _commands.UsageError(f"--plot needs matplotlib ({error}); install it") from None
     for path in filter(None, [options.json, options.plot]):
         _commands.check_writable(path)
     if options.min_size == 0 or options.min_size % 16:
@@ -60,7 +67,5 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         results.write(options.json, run)
     if options.plot:
-        from mylib._bench.plot import plot
-
         plot(run, options.plot)
     return 0
