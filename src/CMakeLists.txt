@@ -14,6 +14,7 @@ add_library(car STATIC
   link/failure.cpp
   link/file_store.cpp
   link/heap.cpp
+  link/log.cpp
   link/memory.cpp
   link/mesh.cpp
   link/posix.cpp
@@ -48,7 +49,8 @@ add_library(car STATIC
 add_library(car::car ALIAS car)
 
 find_package(Threads REQUIRED)
-target_include_directories(car PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_include_directories(car PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                      $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}> PRIVATE .)
 target_compile_features(car PUBLIC cxx_std_20)
 target_link_libraries(car PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Lets the compiler vectorize loops that choose between floating results.

@@ -8,6 +8,7 @@
 #include "communicator/arguments.h"
 #include "communicator/engine.h"
 #include "communicator/tuning.h"
+#include "link/log.h"
 #include "link/posix.h"
 
 namespace car {
@@ -25,8 +26,9 @@ size_t bytesOf(const Layout& tensor) {
   return tensor.count * elementBytes(tensor.dtype);
 }
 
-std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options) {
+std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options, Log& log) {
   try {
+    log = Log(bootstrap.rank(), bootstrap.worldSize());
     checkOptions(options);
     std::ranges::for_each(options.tunings, checkTuning);
     Agreement agreement = agree(bootstrap, options);
@@ -37,8 +39,20 @@ std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options)
     bootstrap.finish();
     return engine;
   } catch (const std::exception& error) {
+    log.say(Log::Level::kInfo, "set-up failed: ", error.what());
     bootstrap.abandon(error.what());
     throw;
+  }
+}
+
+void describe(const Log& log, const Topology& topology, size_t workspaceBytes) {
+  log.say(Log::Level::kInfo, "set up on ", topology.hardware, ", with a workspace of ",
+          workspaceBytes / kMiB, " MiB", topology.tuning.ranges.empty() ? "" : " and a tuning");
+  if (!topology.whyNoPeerMemory.empty()) {
+    log.say(Log::Level::kInfo, "there is no peer memory: ", topology.whyNoPeerMemory);
+  }
+  if (!topology.whyNoNccl.empty()) {
+    log.say(Log::Level::kInfo, "there is no NCCL: ", topology.whyNoNccl);
   }
 }
 
@@ -103,24 +117,45 @@ struct Communicator::Impl {
 
   /// A call that breaks off leaves this rank out of step with its peers for good.
   template <class Body>
-  static auto failOnError(Engine& engine, const Body& body) {
-    engine.throwIfFailed();
+  auto failOnError(Engine& engine, const Body& body) {
+    throwIfFailed(engine);
     try {
       return body();
     } catch (const Interrupted& error) {
-      engine.stop(error.what());
+      stop(engine, error);
       throw;
     } catch (const Unavailable&) {
       throw;
     } catch (const Error& error) {
-      engine.stop(error.what());
+      stop(engine, error);
       throw;
+    }
+  }
+
+  void stop(Engine& current, const std::exception& error) {
+    logFailure(error);
+    current.stop(error.what());
+  }
+
+  void throwIfFailed(Engine& current) {
+    try {
+      current.throwIfFailed();
+    } catch (const Error& error) {
+      logFailure(error);
+      throw;
+    }
+  }
+
+  void logFailure(const std::exception& error) {
+    if (!hasLoggedFailure.exchange(true)) {
+      log.say(Log::Level::kInfo, "failed: ", error.what());
     }
   }
 
   /// Runs a collective call. `body` returns its route and its size.
   template <class Body>
-  void call(Stream stream, const Body& body) {
+  void call(const char* what, Stream stream, const Body& body) {
+    const ProfilerRange range(what);
     const auto turn = takeTurn();
     const auto current = turn.engine();
     failOnError(*current, [&] {
@@ -129,7 +164,9 @@ struct Communicator::Impl {
         Counters& counters = byRoute.at(static_cast<size_t>(route));
         ++counters.calls;
         counters.bytes += bytes;
-      } catch (const std::logic_error&) {
+        log.say(Log::Level::kDebug, what, " of ", bytes, " bytes, route ", name(route));
+      } catch (const std::logic_error& error) {
+        log.say(Log::Level::kInfo, what, " was refused: ", error.what());
         current->setRefusals(++refusals, stream);
         throw;
       } catch (const std::bad_alloc&) {
@@ -158,8 +195,8 @@ struct Communicator::Impl {
 
   /// `check()` makes the call, whose size is that of `counted`.
   template <class Check>
-  void rearrange(const TensorView& counted, Stream stream, const Check& check) {
-    call(stream, [&](Engine& current) {
+  void rearrange(const char* what, const TensorView& counted, Stream stream, const Check& check) {
+    call(what, stream, [&](Engine& current) {
       const Rearrangement checked = check();
       const MoveSchedule chosen = schedule(topology, checked.spec);
       current.rearrange(checked, chosen, stream);
@@ -177,7 +214,8 @@ struct Communicator::Impl {
 
   template <class Check>
   void transfer(std::optional<int> dst, std::optional<int> src, Stream stream, const Check& check) {
-    call(stream, [&](Engine& current) {
+    const char* oneWay = dst ? "car::send" : "car::recv";
+    call(dst && src ? "car::sendRecv" : oneWay, stream, [&](Engine& current) {
       try {
         const Messages messages = check();
         return std::pair(current.transfer(messages, stream),
@@ -198,6 +236,8 @@ struct Communicator::Impl {
   std::array<Counters, 3> byRoute;
   std::atomic<uint64_t> refusals{0};
   RefusedMessages refusedMessages;
+  Log log;
+  std::atomic<bool> hasLoggedFailure{false};
 
   std::recursive_timed_mutex turnMutex;
   bool busy = false;
@@ -213,9 +253,10 @@ Communicator::Communicator(Store& store, int rank, int worldSize, const Options&
   impl_->device = options.device;
   impl_->patience = {std::min(options.timeout, kLongestTimeout), options.interrupted};
   Bootstrap bootstrap(store, rank, worldSize, impl_->patience);
-  impl_->engine = makeEngine(bootstrap, options);
+  impl_->engine = makeEngine(bootstrap, options, impl_->log);
   impl_->topology = impl_->engine->topology();
   impl_->workspaceBytes = impl_->engine->workspaceBytes();
+  describe(impl_->log, impl_->topology, impl_->workspaceBytes);
 }
 
 void Communicator::decline(Store& store, int rank, const std::string& reason) {
@@ -253,7 +294,7 @@ const std::string& Communicator::hardware() const {
 
 void Communicator::allreduce(const TensorView& input, const TensorView& output,
                              const AllreduceOptions& options, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::allreduce", stream, [&](Engine& engine) {
     const Allreduce call = checkedAllreduce(input, output, options);
     const Schedule chosen = schedule(impl_->topology, call.spec);
     engine.allreduce(call, chosen, stream);
@@ -263,7 +304,7 @@ void Communicator::allreduce(const TensorView& input, const TensorView& output,
 
 void Communicator::embedding(const Shard& shard, const TensorView& indices,
                              const TensorView& output, OutOfRange outOfRange, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::embedding", stream, [&](Engine& engine) {
     return impl_->lookUp(
         engine, checkedEmbedding(shard, indices, output, outOfRange, impl_->topology), stream);
   });
@@ -272,7 +313,7 @@ void Communicator::embedding(const Shard& shard, const TensorView& indices,
 void Communicator::embeddingBags(std::span<const Shard> shards, const TensorView& indices,
                                  const TensorView& offsets, const TensorView& output,
                                  const BagOptions& options, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::embeddingBags", stream, [&](Engine& engine) {
     return impl_->lookUp(
         engine, checkedBags(shards, indices, offsets, output, options, impl_->topology), stream);
   });
@@ -281,7 +322,7 @@ void Communicator::embeddingBags(std::span<const Shard> shards, const TensorView
 void Communicator::sparseAllreduce(const TensorView& indices, const TensorView& values,
                                    int64_t tableRows, const SparseAllocator& allocate,
                                    const SparseOptions& options, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::sparseAllreduce", stream, [&](Engine& engine) {
     const auto checked = checkedSparse(indices, values, tableRows, options);
     // Ranks differ in their sizes, so those cannot decide.
     const Route route = fusedRoute(impl_->topology, 0);
@@ -293,7 +334,7 @@ void Communicator::sparseAllreduce(const TensorView& indices, const TensorView& 
 void Communicator::allreduceRmsNorm(const TensorView& input, const TensorView& weight,
                                     const TensorView& normed, const TensorView& residualOut,
                                     const NormOptions& options, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::allreduceRmsNorm", stream, [&](Engine& engine) {
     return impl_->normalize(engine, checkedNorm(input, weight, normed, residualOut, options),
                             stream);
   });
@@ -302,7 +343,7 @@ void Communicator::allreduceRmsNorm(const TensorView& input, const TensorView& w
 void Communicator::allreduceRmsNormFp8(const TensorView& input, const TensorView& weight,
                                        const Fp8Output& normed, const TensorView& residualOut,
                                        const NormOptions& options, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::allreduceRmsNormFp8", stream, [&](Engine& engine) {
     return impl_->normalize(engine, checkedNorm(input, weight, normed, residualOut, options),
                             stream);
   });
@@ -310,7 +351,7 @@ void Communicator::allreduceRmsNormFp8(const TensorView& input, const TensorView
 
 void Communicator::linear(const Matrix& input, const Matrix& weight, const TensorView& output,
                           const LinearOptions& options, Stream stream) {
-  impl_->call(stream, [&](Engine& engine) {
+  impl_->call("car::linear", stream, [&](Engine& engine) {
     const Linear call = checkedLinear(input, weight, output, options);
     const TilePlan plan = TilePlan::of(impl_->topology, call.sum.spec, input.rows, weight.rows);
     engine.linear(call, plan, stream);
@@ -320,24 +361,25 @@ void Communicator::linear(const Matrix& input, const Matrix& weight, const Tenso
 
 void Communicator::reduceScatter(const TensorView& input, const TensorView& output,
                                  const ReduceScatterOptions& options, Stream stream) {
-  impl_->rearrange(input, stream,
+  impl_->rearrange("car::reduceScatter", input, stream,
                    [&] { return checkedReduceScatter(input, output, options, impl_->self()); });
 }
 
 void Communicator::allGather(const TensorView& input, const TensorView& output,
                              const AllGatherOptions& options, Stream stream) {
-  impl_->rearrange(output, stream,
+  impl_->rearrange("car::allGather", output, stream,
                    [&] { return checkedAllGather(input, output, options, impl_->self()); });
 }
 
 void Communicator::allToAll(const TensorView& input, const TensorView& output,
                             const AllToAllOptions& options, Stream stream) {
-  impl_->rearrange(input, stream,
+  impl_->rearrange("car::allToAll", input, stream,
                    [&] { return checkedAllToAll(input, output, options, impl_->self()); });
 }
 
 void Communicator::broadcast(const TensorView& tensor, int root, Stream stream) {
-  impl_->rearrange(tensor, stream, [&] { return checkedBroadcast(tensor, root, impl_->self()); });
+  impl_->rearrange("car::broadcast", tensor, stream,
+                   [&] { return checkedBroadcast(tensor, root, impl_->self()); });
 }
 
 void Communicator::send(const TensorView& input, int peer, Stream stream) {
@@ -376,7 +418,7 @@ Stats Communicator::stats() const {
 std::shared_ptr<void> Communicator::allocate(size_t bytes) {
   const auto turn = impl_->takeTurn();
   const auto engine = turn.engine();
-  return Impl::failOnError(*engine, [&] { return engine->allocate(bytes); });
+  return impl_->failOnError(*engine, [&] { return engine->allocate(bytes); });
 }
 
 void Communicator::refuse(Stream stream) noexcept {
@@ -402,11 +444,11 @@ void Communicator::check(bool wait, Stream stream) {
     try {
       turn.engine()->drain(stream);
     } catch (const Error& error) {
-      engine->stop(error.what());
+      impl_->stop(*engine, error);
       throw;
     }
   }
-  engine->throwIfFailed();
+  impl_->throwIfFailed(*engine);
   engine->throwIfComplained();
 }
 
@@ -444,6 +486,7 @@ void Communicator::close(Stream stream) {
     impl_->engine.reset();
   }
   errorOf([&] { engine->close(); });
+  impl_->log.say(Log::Level::kInfo, "closed");
   if (interrupted) {
     throw Interrupted();
   }
