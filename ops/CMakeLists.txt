@@ -18,4 +18,4 @@ target_link_libraries(mylib_ops PRIVATE car ${torch_dir}/lib/libtorch_cpu.so)
 target_link_options(mylib_ops PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 # No path to the building torch: the one that is imported has loaded the library.
 set_target_properties(mylib_ops PROPERTIES SKIP_BUILD_RPATH ON)
-install(TARGETS mylib_ops LIBRARY DESTINATION mylib)
+install(TARGETS mylib_ops LIBRARY DESTINATION mylib COMPONENT python)

@@ -11,6 +11,6 @@ if(CAR_HAS_CUDA)
 endif()
 add_test(NAME car_tests COMMAND car_tests)
 
-add_executable(car_example ${PROJECT_SOURCE_DIR}/docs/examples/allreduce.cpp)
+# For the linter. ./run test builds it against the installed package.
+add_executable(car_example EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/docs/examples/allreduce.cpp)
 target_link_libraries(car_example PRIVATE car)
-add_test(NAME car_example COMMAND car_example)
