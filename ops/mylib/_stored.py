@@ -88,9 +88,13 @@ def read(path: Path, kind: str, version: int, keys: Collection[str]) -> dict[str
     return top.fields(["format", "version", *keys])
 
 
+def text_of(kind: str, version: int, content: dict[str, Any]) -> str:
+    return json.dumps({"format": kind, "version": version} | content, indent=2, ensure_ascii=False)
+
+
 def write(path: Path, kind: str, version: int, content: dict[str, Any]) -> None:
     """Leaves any old file whole until the new one is."""
-    text = json.dumps({"format": kind, "version": version} | content, indent=2, ensure_ascii=False)
+    text = text_of(kind, version, content)
     if path.exists() and not path.is_file():
         path.write_text(text + "\n", encoding="utf-8")
         return

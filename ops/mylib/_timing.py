@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -27,6 +27,14 @@ def race(contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
     dist.all_reduce(times, dist.ReduceOp.MAX)
     # The first round only warms up.
     return dict(zip(contenders, times[1:].median(dim=0).values.tolist(), strict=True))
+
+
+def for_seconds(seconds: float) -> Iterator[None]:
+    """Collective. One turn at least, and equally many on all ranks."""
+    end, is_over = time.monotonic() + seconds, torch.zeros(())
+    while not is_over:
+        yield
+        dist.all_reduce(is_over.fill_(time.monotonic() > end), dist.ReduceOp.MAX)
 
 
 def in_graph(call: Callable[[], object], calls: int) -> Callable[[], float]:

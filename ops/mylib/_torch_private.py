@@ -42,6 +42,10 @@ def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 
 
+def store_of_world() -> dist.Store:
+    return store_of(dist.distributed_c10d._get_default_group())
+
+
 def name_of(group: dist.ProcessGroup) -> str | None:
     try:
         return group.group_name or None

@@ -69,6 +69,18 @@ def _on_rank(context: Context, options: argparse.Namespace) -> Measured:
     return measure(context, sizes, options.inputs, options.transport)
 
 
+def connect(context: Context, kernel: str, transport: str = "auto") -> mylib.Communicator:
+    """Collective. It takes that kernel for all that it can. One for NCCL has the defaults."""
+    is_custom = kernel != _NCCL
+    return mylib.init(
+        device=context.device,
+        max_bytes=_UNLIMITED if is_custom else None,
+        transport=transport,
+        name=f"only {kernel}",
+        tuning=_tuning.Tuning(context.device.type, "", [(_UNLIMITED, kernel)] * is_custom),
+    )
+
+
 def measure(
     context: Context,
     sizes: Iterable[int],
@@ -79,21 +91,11 @@ def measure(
     """Collective. `sizes` rise."""
     times: dict[int, dict[str, float]] = {}
     with contextlib.ExitStack() as stack, torch.inference_mode():
-
-        def connect(kernel: str, max_bytes: int | None = _UNLIMITED) -> mylib.Communicator:
-            ranges = [(_UNLIMITED, kernel)] if kernel in _tuning.KERNELS else []
-            return stack.enter_context(
-                mylib.init(
-                    device=context.device,
-                    max_bytes=max_bytes,
-                    transport=transport,
-                    name=f"tune {kernel}",
-                    tuning=_tuning.Tuning(context.device.type, "", ranges),
-                )
-            )
-
-        comms = {kernel: connect(kernel) for kernel in _tuning.KERNELS}
-        untuned = connect(_NCCL, None)
+        comms = {
+            kernel: stack.enter_context(connect(context, kernel, transport))
+            for kernel in _tuning.KERNELS
+        }
+        untuned = stack.enter_context(connect(context, _NCCL, transport))
         x = torch.empty(0, device=context.device)
         with contextlib.suppress(ValueError):
             if with_nccl and untuned.explain(x, algorithm=_NCCL).route == _NCCL:

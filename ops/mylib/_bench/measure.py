@@ -1,8 +1,11 @@
 """One rank's part of python -m mylib bench."""
 
 import argparse
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,11 +21,34 @@ from mylib.testing import Context
 Calls = dict[tuple[str, str], Callable[[], object]]
 
 
-def measure(context: Context, options: argparse.Namespace) -> Run:
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """As the command's options have them."""
+
+    tuning: Path | str
+    dtype: str = "bfloat16"
+    inputs: str = "ordinary"
+    transport: str = "auto"
+    max_bytes: int | None = None
+    eager: bool = False
+
+
+def on_rank(context: Context, options: argparse.Namespace) -> Run:
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(Settings)}
+    shown = functools.partial(_commands.with_progress, context=context, options=options)
+    return measure(context, Settings(**given), options.sizes, shown)
+
+
+def measure(
+    context: Context,
+    options: Settings,
+    sizes: Sequence[int],
+    with_progress: Callable[[Sequence[int]], Iterable[int]] = iter,
+) -> Run:
     on_gpu, dtype = context.device.type == "cuda", getattr(torch, options.dtype)
     how = "in CUDA graphs" if on_gpu and not options.eager else "eager"
     notes = [_timing.where(context), f"{options.inputs} inputs, {how}; every result verified"]
-    settings = {"transport": options.transport, "max_bytes": options.max_bytes}
+    settings: dict[str, Any] = {"transport": options.transport, "max_bytes": options.max_bytes}
     group = dist.new_group(backend="nccl" if on_gpu else "gloo")
     assert isinstance(group, dist.ProcessGroup)
     points = []
@@ -30,10 +56,10 @@ def measure(context: Context, options: argparse.Namespace) -> Run:
         mylib.init(device=context.device, name="bench", tuning=options.tuning, **settings) as comm,
         torch.inference_mode(),
     ):
-        most = max(options.sizes) // dtype.itemsize
+        most = max(sizes) // dtype.itemsize
         reachable = comm.empty(most, dtype) if options.inputs == "empty" else None
         memory = _symmetric_memory(comm, most, dtype, notes)
-        for size in _commands.with_progress(options.sizes, context, options):
+        for size in with_progress(sizes):
             x, expected = _timing.make_input(context, size, dtype)
             given = x.clone() if reachable is None else reachable[: len(x)].copy_(x)
             plan = comm.explain(given)
@@ -77,7 +103,15 @@ def _symmetric_memory(
     elif dtype == torch.float16:
         notes.append("No symm_mem: it has no float16")
     else:
-        return symmetric.empty(count, dtype, comm.device)
+        memory, errors = None, [""] * comm.world_size
+        try:
+            memory = symmetric.empty(count, dtype, comm.device)
+        except RuntimeError as error:
+            errors[comm.rank] = str(error).partition("\n")[0] or "it failed"
+        dist.all_gather_object(errors, errors[comm.rank])
+        if not any(errors):
+            return memory
+        notes.append(f"No symm_mem: {max(errors)}")
     return None
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import random
 import time
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import mylib
-from mylib import _torch_private
+from mylib import _timing, _torch_private
 from mylib._soak.cases import Capturer, Case, Maker
 from mylib.testing import Context
 
@@ -32,16 +33,18 @@ _ROUTES: dict[str, tuple[dict[str, Any], int]] = {
 }
 
 
-def soak(context: Context, calls: int, seed: int) -> str:
-    """Returns a report, or raises at the first wrong result."""
+def soak(context: Context, calls: int, seed: int, seconds: float = math.inf) -> str:
+    """Returns a report, or raises at the first wrong result. It ends at the first of its limits."""
     with contextlib.ExitStack() as stack, torch.inference_mode():
         comms, notes = _connect(context, stack)
         soaker = _Soaker(context, comms, seed)
         memory = []
         began = time.monotonic()
-        while soaker.calls < calls:
+        for _ in _timing.for_seconds(seconds):
             soaker.run_round(min(calls, soaker.calls + min(_CALLS_IN_ROUND, calls // 4 + 1)))
             memory.append((soaker.calls, _memory_in_use(context)))
+            if soaker.calls >= calls:
+                break
         seconds = time.monotonic() - began
         over_nccl = sum(comm.stats()["calls"]["nccl"] for comm in [context.comm, *comms])
     on_gpu = context.device.type == "cuda"

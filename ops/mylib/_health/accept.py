@@ -1,0 +1,74 @@
+"""python -m mylib accept: the doctor's checks, then results, stress and speed, in one report."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from mylib import _commands, _stored, _timing
+from mylib._health import links, running
+from mylib._health.operators import check_operators
+from mylib._health.report import Report, check_is_report
+from mylib._health.stress import check_under_stress
+from mylib._soak.rounds import soak
+from mylib._timing import KIB, MIB
+from mylib.testing import Context
+
+_TIMED_SIZES = [8 * KIB, 128 * KIB, MIB, 8 * MIB, 64 * MIB]
+# For all that --seconds does not cover, on a slow machine.
+_SPARE_SECONDS = 900
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--report",
+        type=_commands.path,
+        default="mylib-report.json",
+        metavar="FILE",
+        help="(default: mylib-report.json)",
+    )
+    parser.add_argument(
+        "--seconds", type=_commands.positive, default=200, help="of stress and soak (default: 200)"
+    )
+    running.add_arguments(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    path: Path = options.report
+    _commands.check_writable(path)
+    try:
+        if _stored.has_content(path):
+            check_is_report(path)
+    except ValueError as error:
+        raise _commands.UsageError(f"--report replaces only a report, but {error}") from None
+
+    def publish(report: Report) -> None:
+        print(report.text())
+        report.write(path)
+        print(f"Wrote {path}")
+
+    checks = [*links.CHECKS, check_operators, check_under_stress, check_random_calls, take_times]
+    return running.run(checks, options, options.seconds + _SPARE_SECONDS, publish)
+
+
+def check_random_calls(context: Context, options: argparse.Namespace) -> Report:
+    report = Report()
+    lines = soak(context, sys.maxsize, seed=0, seconds=options.seconds / 2).splitlines()
+    report.note("Random calls", "All right", lines[0])
+    for number, line in enumerate(line for line in lines if line.startswith("No ")):
+        report.note("Random calls", f"Left out ({number + 1})", line)
+    return report
+
+
+def take_times(context: Context, options: argparse.Namespace) -> Report:
+    from mylib._bench import measure
+
+    on_gpu = context.device.type == "cuda"
+    sizes = _TIMED_SIZES if on_gpu else _TIMED_SIZES[:3]
+    run = measure.measure(context, measure.Settings(tuning=options.tuning), sizes)
+    report, section = Report(), "Microseconds for a bfloat16 sum"
+    report.note(section, "Method", "; ".join(run.notes))
+    for size in sizes:
+        points = (point for point in run.points if point.size == size)
+        times = (f"{point.library} {point.microseconds:.1f} ({point.kernel})" for point in points)
+        report.note(section, _timing.size_name(size), ", ".join(times))
+    return report

@@ -1,0 +1,93 @@
+"""Each operator once, against plain torch. The soak adds other sizes, dtypes and options."""
+
+import argparse
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from mylib._health.report import REPORT_A_BUG, Report
+from mylib._native import public
+from mylib.testing import Context
+
+_WIDTH = 256
+_EPS = 1e-5
+
+# An operator's name, its result, the right one, and the relative error that it may have.
+Outcomes = Iterator[tuple[str, Tensor, Tensor, float]]
+
+
+def check_operators(context: Context, options: argparse.Namespace) -> Report:
+    report = Report()
+    generator = torch.Generator().manual_seed(0)
+    shape = context.world_size, 4 * context.world_size, _WIDTH
+    # Whole numbers, whose sums are exact in any order.
+    xs = torch.randint(-8, 9, shape, generator=generator).float().to(context.device)
+    for outcomes in (_sums, _lookups, _moves, _messages):
+        for name, result, expected, tolerance in outcomes(context, xs):
+            context.comm.check()
+            right = result.shape == expected.shape and torch.allclose(
+                result, expected, rtol=tolerance, atol=tolerance / 100
+            )
+            report.note("Operators", name, "right" if right else "WRONG")
+            if not right:
+                report.problem(f"{name} gave a wrong result on rank {context.rank}", REPORT_A_BUG)
+    return report
+
+
+def _sums(context: Context, xs: Tensor) -> Outcomes:
+    x, total = xs[context.rank], xs.sum(0)
+    yield "car_allreduce", public.car_allreduce(x, xs[0, 0]), total + xs[0, 0], 0
+    public.car_allreduce_(largest := x.clone(), op="max")
+    yield "car_allreduce_", largest, xs.amax(0), 0
+    yield "car_linear", public.car_linear(x, x), (xs[:, :, None] * xs[:, None]).sum((0, 3)), 0
+
+    arguments = x, xs[0], xs[0, 1], _EPS
+    normed = torch.nn.functional.rms_norm(total + xs[0], [_WIDTH], xs[0, 1], _EPS)
+    yield "car_allreduce_rmsnorm", public.car_allreduce_rmsnorm(*arguments)[0], normed, 1e-5
+    codes, scales, _ = public.car_allreduce_rmsnorm_fp8(*arguments)
+    yield "car_allreduce_rmsnorm_fp8", codes.float() * scales, normed, 2**-3
+
+    codes = public.car_encode(x / 3, "bf16")
+    yield "car_encode", codes, (x / 3).bfloat16().view(-1).view(torch.uint8), 0
+    yield "car_decode", public.car_decode(codes, "bf16", x.shape), (x / 3).bfloat16().float(), 0
+
+
+def _lookups(context: Context, xs: Tensor) -> Outcomes:
+    shard, table = xs[context.rank], xs.flatten(0, 1)
+    first, rows = context.rank * len(shard), len(table)
+    indices = torch.arange(rows, device=xs.device).flip(0)
+    offsets = torch.arange(0, rows + 1, 2, device=xs.device)
+    bags = table[indices].view(-1, 2, _WIDTH).sum(1)
+    yield "car_embedding", public.car_embedding(shard, indices, first, rows), table[indices], 0
+    pooled = public.car_embedding_bag(shard, indices, offsets[:-1], first, rows)
+    yield "car_embedding_bag", pooled, bags, 0
+    pooled = public.car_embedding_bags([shard] * 2, indices, offsets, [first] * 2, [rows] * 2)
+    yield "car_embedding_bags", pooled, torch.cat(bags.chunk(2), 1), 0
+    _, sums = public.car_sparse_allreduce(indices[: len(shard)], shard, rows)
+    yield "car_sparse_allreduce", sums, xs.sum(0).flip(0), 0
+
+
+def _moves(context: Context, xs: Tensor) -> Outcomes:
+    x, ranks = xs[context.rank], context.world_size
+    parts = xs.chunk(ranks, 1)[context.rank]
+    yield "car_reducescatter", public.car_reducescatter(x, ranks), parts.sum(0), 0
+    yield "car_allgather", public.car_allgather(x, ranks), xs.flatten(0, 1), 0
+    yield "car_alltoall", public.car_alltoall(x), parts.flatten(0, 1), 0
+    public.car_broadcast_(copy := x.clone(), ranks - 1)
+    yield "car_broadcast_", copy, xs[-1], 0
+
+
+def _messages(context: Context, xs: Tensor) -> Outcomes:
+    x, rank, ranks = xs[context.rank], context.rank, context.world_size
+    try:
+        passed = public.car_sendrecv(x, (rank + 1) % ranks, (rank - 1) % ranks, x.shape)
+    except ValueError:
+        # There is no NCCL, of which `check_nccl` warns.
+        return
+    yield "car_sendrecv", passed, xs[rank - 1], 0
+    if rank % 2 == 0 and rank + 1 < ranks:
+        public.car_send(x, rank + 1)
+    elif rank % 2 == 1:
+        public.car_recv_(received := torch.empty_like(x), rank - 1)
+        yield "car_send, car_recv_", received, xs[rank - 1], 0
