@@ -1,0 +1,85 @@
+"""The manual's Python snippets run, and its commands are ones that the tools take."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import mylib
+from mylib import __main__
+from mylib.testing import Ranks
+
+ROOT = Path(__file__).parents[2]
+PAGES = {page.name: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def run_snippets(ctx, folder):
+    """Returns how many it has run of each page."""
+    os.chdir(folder)
+    torch.manual_seed(0)
+    counts = {}
+
+    def run(page, **names):
+        counts[page] = counts.get(page, 0) + 1
+        names |= {"torch": torch, "mylib": mylib}
+        exec(snippets(page, "python")[counts[page] - 1], names)
+        return names
+
+    x = torch.randn(4, 64, device=ctx.device)
+    assert_close(run("codecs.md", x=x)["y"], 2 * x, rtol=0, atol=0.1)
+    assert 0 < run("codecs.md", x=x)["error"].abs().max() < 0.5
+
+    operands = {"input": x, "residual": x + 1, "weight": x[0], "eps": 1e-5, "bias": x[1]}
+    found = run(
+        "fusions.md",
+        **operands,
+        codec="none",
+        weight_offset=0.0,
+        car_allreduce=torch.ops.mylib.car_allreduce,
+        rsqrt=torch.rsqrt,
+        mean=lambda rows: rows.mean(-1, keepdim=True),
+    )
+    assert_close(torch.ops.mylib.car_allreduce_rmsnorm(**operands), (found["normed"], found["h"]))
+    first, second = nn.Linear(64, 8, device=ctx.device), nn.Linear(8, 4, device=ctx.device)
+    assert_close(run("fusions.md", x=x, first=first, second=second)["y"], second(first(x).relu()))
+
+    bag = nn.EmbeddingBag(6, 8, mode="sum", device=ctx.device)
+    with torch.device(ctx.device):
+        layer = run("tables.md", bag=bag, rows=6, dim=8, rank=ctx.rank)["layer"]
+    indices = torch.tensor([[0, 5]], device=ctx.device)
+    assert_close(layer(indices), bag(indices), rtol=0, atol=0.5)
+
+    run("fbgemm.md")
+    assert torch.ops.fbgemm.nccl_get_unique_id().shape == (128,)
+
+    # The ranks have their process group already.
+    ctx.comm.close()
+    with mock.patch.object(dist, "init_process_group"):
+        assert_close(run("README.md", x=x)["y"], 2 * x, rtol=0, atol=0.1)
+    return counts
+
+
+def test_every_python_snippet(tmp_path):
+    with Ranks(2) as ranks:
+        counts = ranks.run(run_snippets, tmp_path)[0]
+    assert counts == {page: count for page in PAGES if (count := len(snippets(page, "python")))}
+
+
+def test_every_command_is_known():
+    text = "\n".join(snippet for page in PAGES for snippet in snippets(page, "sh"))
+    ours = re.findall(r"-m (?:-- )?mylib ([^[\n]*)", text)
+    for line in ours:
+        assert __main__.make_parser().parse_args(shlex.split(line, comments=True)).main
+    steps = set(re.findall(r"^\./run (\S+)", text, re.MULTILINE))
+    assert ours
+    assert steps <= set(re.findall(r"^    \./run (\S+)", (ROOT / "run").read_text(), re.MULTILINE))
