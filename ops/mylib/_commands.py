@@ -25,7 +25,7 @@ class UsageError(Exception):
 
 def positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text}")
     return int(text)
 
 
@@ -93,6 +93,13 @@ def on_all_ranks(
         return ranks.run(function, options, timeout=math.inf)[0]
 
 
+def gathered(own: Result) -> list[Result]:
+    """Collective. Every rank's, in order."""
+    everyone = [own] * dist.get_world_size()
+    dist.all_gather_object(everyone, own)
+    return everyone
+
+
 def with_progress(
     sizes: Sequence[int], context: Context, options: argparse.Namespace
 ) -> Iterator[int]:
@@ -108,15 +115,22 @@ def with_progress(
 
 @contextlib.contextmanager
 def joined_to_torchrun(tuning: str | None = None) -> Iterator[Context]:
-    # Sharing a GPU takes preparation that only mylib.testing makes.
-    own_gpu = _placement.gpus() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    placement = _placement.OWN_GPU if own_gpu else _placement.CPU
-    device = _placement.device_of(placement, int(os.environ["LOCAL_RANK"]))
-    if own_gpu:
-        torch.cuda.set_device(device)
     dist.init_process_group("gloo")
     try:
+        device = _own_gpu() or torch.device("cpu")
+        placement = _placement.CPU if device.type == "cpu" else _placement.OWN_GPU
         with mylib.init(device=device, tuning=tuning) as comm:
             yield Context(comm.rank, comm.world_size, device, placement, comm)
     finally:
         dist.destroy_process_group()
+
+
+def _own_gpu() -> torch.device | None:
+    """Collective. None unless all have one: sharing takes what only mylib.testing prepares."""
+    gpus = _placement.gpus()
+    index = int(os.environ["LOCAL_RANK"]) % max(gpus, 1)
+    names = gathered(str(torch.cuda.get_device_properties(index).uuid) if gpus else "")
+    if "" in names or len(set(names)) < len(names):
+        return None
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

@@ -13,6 +13,8 @@ from mylib.testing import Context
 
 KIB, MIB = 2**10, 2**20
 ROUNDS = 7
+OUR_WRONG_SUM = "mylib gave a wrong sum"
+"""How `verify` starts its error for `our_allreduce`."""
 
 Name = TypeVar("Name")
 

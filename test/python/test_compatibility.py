@@ -45,7 +45,7 @@ def test_a_report():
     report.check_is_report(STORED / "report-1.json")
     stored = json.loads((STORED / "report-1.json").read_bytes())
     findings = [report.Finding(**finding) for finding in stored["findings"]]
-    assert json.loads(report.Report(stored["facts"], findings).json()) == stored
+    assert json.loads(report.Report(stored["facts"], findings, stored["complete"]).json()) == stored
 
 
 def with_state(ctx):

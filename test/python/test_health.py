@@ -14,7 +14,7 @@ import torch
 
 import mylib
 from mylib import __main__
-from mylib._health import machine, operators, stress
+from mylib._health import links, machine, operators, stress
 from mylib._health.report import Report
 from mylib.testing import on_ranks
 
@@ -73,13 +73,16 @@ def test_a_stale_result_on_one_rank_is_a_problem(ctx):
 
 def test_the_doctor_under_torchrun_names_a_rank_that_fails(tmp_path):
     (script := tmp_path / "failing.py").write_text(
-        "import sys\n"
+        "import os, sys\n"
         "from mylib import __main__\n"
         "from mylib._health import links\n"
         "def break_down(context, options):\n"
+        "    os.write(1, b'noise')\n"
         "    assert context.rank == 0, 'a fault'\n"
         "    return links.check_pairs(context, options)\n"
-        "links.CHECKS.append(break_down)\n"
+        "links.CHECKS['more'] = break_down\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    os.environ['MYLIB_TUNING'] = 'missing.json'\n"
         "sys.exit(__main__.main())\n"
     )
     done = subprocess.run(
@@ -90,8 +93,10 @@ def test_the_doctor_under_torchrun_names_a_rank_that_fails(tmp_path):
         env=os.environ | ({} if torch.cuda.device_count() >= 2 else {"CUDA_VISIBLE_DEVICES": ""}),
     )
     assert done.returncode == 1, done.stderr
-    report = json.loads(done.stdout[done.stdout.index("{") :])
-    assert "on rank 1, break down failed: a fault" in problems_in(report)
+    report = json.loads(done.stdout)
+    assert "on rank 1, the check of more failed: a fault" in problems_in(report)
+    assert (report["findings"][0]["check"], report["complete"]) == ("machine", False)
+    assert "missing.json cannot be read" in report["findings"][0]["what"]
     assert report["facts"]["Writes between ranks"]["To rank 1"] == "verified from 2 of 2 ranks"
 
 
@@ -126,6 +131,32 @@ def test_gpus_that_torch_does_not_see_are_a_problem(tmp_path, monkeypatch):
     assert "lists 2 GPUs, and torch sees none" in report.text()
     assert report.facts["Software"]["Driver"] == "535.1"
     assert report.facts["Topology, by nvidia-smi topo -m"] == {"GPU0": "X NV18", "GPU1": "NV18 X"}
+
+
+def test_a_failing_nvidia_smi_is_a_problem_only_beside_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_PCI_DEVICES", bus := tmp_path / "bus")
+    assert examined(tmp_path, monkeypatch, "exit 9").is_healthy
+    (bus / "0").mkdir(parents=True)
+    (bus / "0/vendor").write_text("0x10de\n")
+    (bus / "0/class").write_text("0x030200\n")
+    assert not examined(tmp_path, monkeypatch, "exit 9").is_healthy
+
+
+@on_ranks(3)
+def test_each_pair_is_tried_alone(ctx):
+    real = mylib.init
+
+    def init(name, transport, **options):
+        if name == "0 and 2":
+            raise RuntimeError("a write was lost")
+        return real(name=name, **options)
+
+    with mock.patch.object(mylib, "init", init):
+        links._try_peer_memory(ctx, report := Report())
+    (warning,) = report.findings
+    assert warning.what.endswith("slower: 0 and 2")
+    facts = report.facts["Writes between ranks"].values()
+    assert sorted(facts) == ["verified" if ctx.rank == 1 else "a write was lost", "verified"]
 
 
 def test_a_silent_driver_and_a_damaged_tuning_file_get_remedies(tmp_path, monkeypatch):

@@ -103,15 +103,14 @@ def _symmetric_memory(
     elif dtype == torch.float16:
         notes.append("No symm_mem: it has no float16")
     else:
-        memory, errors = None, [""] * comm.world_size
+        memory, reason = None, ""
         try:
             memory = symmetric.empty(count, dtype, comm.device)
         except RuntimeError as error:
-            errors[comm.rank] = str(error).partition("\n")[0] or "it failed"
-        dist.all_gather_object(errors, errors[comm.rank])
-        if not any(errors):
+            reason = str(error).partition("\n")[0] or "it failed"
+        if not (reason := max(_commands.gathered(reason))):
             return memory
-        notes.append(f"No symm_mem: {max(errors)}")
+        notes.append(f"No symm_mem: {reason}")
     return None
 
 

@@ -1,6 +1,7 @@
 """python -m mylib accept: the doctor's checks, then results, stress and speed, in one report."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 
@@ -29,25 +30,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=_commands.positive, default=200, help="of stress and soak (default: 200)"
     )
+    parser.add_argument(
+        "--timeout",
+        type=_commands.positive,
+        help="in seconds, for all (default: 900 more than that)",
+    )
     running.add_arguments(parser)
 
 
 def main(options: argparse.Namespace) -> int:
     path: Path = options.report
+    if running.is_publisher():
+        _check_may_replace(path)
+
+    def publish(report: Report) -> None:
+        try:
+            report.write(path)
+        finally:
+            # The terminal may be gone.
+            with contextlib.suppress(OSError):
+                print(report.text(), flush=True)
+        with contextlib.suppress(OSError):
+            print(f"Wrote {path}", flush=True)
+
+    checks = links.CHECKS | {
+        "operators": check_operators,
+        "stress": check_under_stress,
+        "soak": check_random_calls,
+        running.TIMES: take_times,
+    }
+    seconds = options.timeout or options.seconds + _SPARE_SECONDS
+    return running.run(checks, options, seconds, publish)
+
+
+def _check_may_replace(path: Path) -> None:
     _commands.check_writable(path)
     try:
         if _stored.has_content(path):
             check_is_report(path)
     except ValueError as error:
         raise _commands.UsageError(f"--report replaces only a report, but {error}") from None
-
-    def publish(report: Report) -> None:
-        print(report.text())
-        report.write(path)
-        print(f"Wrote {path}")
-
-    checks = [*links.CHECKS, check_operators, check_under_stress, check_random_calls, take_times]
-    return running.run(checks, options, options.seconds + _SPARE_SECONDS, publish)
 
 
 def check_random_calls(context: Context, options: argparse.Namespace) -> Report:

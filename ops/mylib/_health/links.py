@@ -1,18 +1,16 @@
 """How the ranks reach each other. Each function is collective, and gives one rank's findings."""
 
 import argparse
-import itertools
 import re
 import socket
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import mylib
-from mylib import _timing, _torch_private
+from mylib import _commands, _timing, _torch_private
 from mylib._health import machine
 from mylib._health.report import REPORT_A_BUG, Report
 from mylib._native import public
@@ -21,13 +19,7 @@ from mylib.testing import Context
 
 _SIZES = [4 * KIB, 64 * KIB, 512 * KIB, 4 * MIB, 64 * MIB]
 _PAIRS = "Writes between ranks"
-PEER_SECONDS = 60
-
-
-def _of_all_ranks(context: Context, own: Any) -> list[Any]:
-    gathered = [None] * context.world_size
-    dist.all_gather_object(gathered, own)
-    return gathered
+_PEER_SECONDS = 60
 
 
 def list_ranks(context: Context, options: argparse.Namespace) -> Report:
@@ -39,11 +31,11 @@ def list_ranks(context: Context, options: argparse.Namespace) -> Report:
     elif torch.cuda.device_count() > 0 and dist.is_torchelastic_launched():
         report.problem(
             "the ranks ran on the CPU, so no GPU was checked",
-            "Start one rank for each GPU at most, or leave torchrun out.",
+            "Give each rank a GPU of its own, on every host.",
         )
     report.note("Ranks", "Group", f"{context.comm.hardware} ({context.placement})")
     report.note("Ranks", f"Rank {context.rank}", f"{socket.gethostname()}, {place}")
-    if len(installed := sorted(set(_of_all_ranks(context, machine.versions())))) > 1:
+    if len(installed := sorted(set(_commands.gathered(machine.versions())))) > 1:
         report.warn(f"the ranks have {' and '.join(installed)}", "Install the same on all hosts.")
     return report
 
@@ -68,31 +60,39 @@ def check_pairs(context: Context, options: argparse.Namespace) -> Report:
 
 def _try_peer_memory(context: Context, report: Report) -> None:
     """The group has none, so this finds the pairs that are at fault. `init` writes and verifies."""
-    hosts = _of_all_ranks(context, socket.gethostname())
-    for pair in itertools.combinations(range(context.world_size), 2):
-        if context.rank not in pair or hosts[pair[0]] != hosts[pair[1]]:
-            continue
-        name = "ranks {} and {}".format(*pair)
-        try:
-            mylib.init(
-                store=_torch_private.store_of_world(),
-                rank=pair.index(context.rank),
-                world_size=2,
-                name=name,
-                device=context.device,
-                transport="p2p",
-                timeout=PEER_SECONDS,
-                tuning="",
-            ).close()
-        except RuntimeError as error:
-            report.note(_PAIRS, f"Peer memory of {name}", "none")
-            if context.rank == pair[0]:
-                report.warn(
-                    f"{name} have no peer memory, so calls are slower. As a pair, {error}",
-                    "They need peer access, without MIG or PCIe ACS, and one network namespace.",
-                )
-        else:
-            report.note(_PAIRS, f"Peer memory of {name}", "verified")
+    hosts = _commands.gathered(socket.gethostname())
+    own, ranks, reasons = context.rank, context.world_size, {}
+    # A rank has one partner in each round.
+    for turn in range(ranks):
+        peer = (turn - own) % ranks
+        if peer != own and hosts[peer] == hosts[own]:
+            name = f"{min(own, peer)} and {max(own, peer)}"
+            reasons[name] = _why_no_peer_memory(context, name, rank=int(own > peer))
+            report.note(_PAIRS, f"Peer memory of {name}", reasons[name] or "verified")
+        dist.barrier()
+    lacking = {name for each in _commands.gathered(reasons) for name in each if each[name]}
+    if lacking:
+        report.warn(
+            f"these ranks have no peer memory, so calls are slower: {', '.join(sorted(lacking))}",
+            "They need peer access, without MIG or PCIe ACS, and one network namespace.",
+        )
+
+
+def _why_no_peer_memory(context: Context, name: str, rank: int) -> str:
+    try:
+        mylib.init(
+            store=_torch_private.store_of_world(),
+            rank=rank,
+            world_size=2,
+            name=name,
+            device=context.device,
+            transport="p2p",
+            timeout=_PEER_SECONDS,
+            tuning="",
+        ).close()
+    except RuntimeError as error:
+        return str(error)
+    return ""
 
 
 def check_nccl(context: Context, options: argparse.Namespace) -> Report:
@@ -127,7 +127,7 @@ def list_routes(context: Context, options: argparse.Namespace) -> Report:
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         comm = mylib.init(
-            device=context.device, name="routes", tuning=options.tuning, timeout=PEER_SECONDS
+            device=context.device, name="routes", tuning=options.tuning, timeout=_PEER_SECONDS
         )
     for warning in warned:
         report.warn(str(warning.message), "Run `python -m mylib tune`.")
@@ -140,4 +140,4 @@ def list_routes(context: Context, options: argparse.Namespace) -> Report:
     return report
 
 
-CHECKS = [list_ranks, check_pairs, check_nccl, list_routes]
+CHECKS = {"ranks": list_ranks, "pairs": check_pairs, "nccl": check_nccl, "routes": list_routes}

@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,7 @@ from mylib._native import private
 from mylib._timing import MIB
 
 _TOOL_SECONDS = 20
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 # NCCL has buffers there for GPUs without peer access.
 _LEAST_SHARED_MEMORY = 1024 * MIB
 _VARIABLES = re.compile(r"MYLIB_|NCCL_|CUDA_|PYTORCH_(CUDA_)?ALLOC_CONF$")
@@ -82,8 +84,21 @@ def _examine_gpus(report: Report) -> None:
             )
 
 
+def has_exclusive_gpu(report: Report) -> bool:
+    """Whether `examine` has found one that takes only one process."""
+    return any("Exclusive" in fact for fact in report.facts["GPUs"].values())
+
+
+def _has_gpu_on_bus() -> bool:
+    return any(
+        (device / "vendor").read_text().startswith("0x10de")
+        and (device / "class").read_text().startswith("0x03")
+        for device in _PCI_DEVICES.glob("*")
+    )
+
+
 def _nvidia_smi(report: Report | None, *arguments: str) -> list[str]:
-    """Its lines, or none. It is a problem if it fails where a driver is loaded."""
+    """Its lines, or none. It is a problem if it fails on a machine with GPUs."""
     if not shutil.which("nvidia-smi"):
         return []
     try:
@@ -97,8 +112,7 @@ def _nvidia_smi(report: Report | None, *arguments: str) -> list[str]:
             return [line for line in done.stdout.splitlines() if line.strip()]
         trouble = (done.stdout + done.stderr).strip()
     if report is not None:
-        has_driver = os.path.exists("/proc/driver/nvidia/version")
-        (report.problem if has_driver else report.warn)(
+        (report.problem if _has_gpu_on_bus() else report.warn)(
             f"nvidia-smi fails: {trouble}",
             "If this machine has GPUs, look for Xid errors in dmesg, and reload the driver.",
         )

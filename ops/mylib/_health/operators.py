@@ -29,7 +29,8 @@ def check_operators(context: Context, options: argparse.Namespace) -> Report:
             right = result.shape == expected.shape and torch.allclose(
                 result, expected, rtol=tolerance, atol=tolerance / 100
             )
-            report.note("Operators", name, "right" if right else "WRONG")
+            label = name if right else f"{name} on rank {context.rank}"
+            report.note("Operators", label, "right" if right else "WRONG")
             if not right:
                 report.problem(f"{name} gave a wrong result on rank {context.rank}", REPORT_A_BUG)
     return report

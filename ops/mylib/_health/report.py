@@ -7,6 +7,7 @@ from typing import Any
 from mylib import _stored
 
 _FORMAT = "mylib report", 1
+_KEYS = ["healthy", "complete", "findings", "facts"]
 _PROBLEM, _WARNING = "problem", "warning"
 REPORT_A_BUG = "Attach the report of `python -m mylib accept` to a bug."
 
@@ -16,6 +17,7 @@ class Finding:
     severity: str
     what: str
     remedy: str
+    check: str
 
 
 @dataclasses.dataclass
@@ -23,6 +25,9 @@ class Report:
     facts: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
     """By section and label."""
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    complete: bool = True
+    check: str = ""
+    """The one that is under way, to which new findings belong."""
 
     @property
     def is_healthy(self) -> bool:
@@ -33,18 +38,19 @@ class Report:
 
     def problem(self, what: str, remedy: str) -> None:
         """Results may be wrong, or may not come."""
-        self.findings.append(Finding(_PROBLEM, what, remedy))
+        self.findings.append(Finding(_PROBLEM, what, remedy, self.check))
 
     def warn(self, what: str, remedy: str) -> None:
         """Results are right, but slow or not all to be had."""
-        self.findings.append(Finding(_WARNING, what, remedy))
+        self.findings.append(Finding(_WARNING, what, remedy, self.check))
 
     def add(self, other: "Report") -> None:
         """Ranks often find the same. Of two facts with one label, the first is kept."""
         for section, facts in other.facts.items():
             for label, fact in facts.items():
                 self.facts.setdefault(section, {}).setdefault(label, fact)
-        self.findings = list(dict.fromkeys(self.findings + other.findings))
+        theirs = [dataclasses.replace(finding, check=self.check) for finding in other.findings]
+        self.findings = list(dict.fromkeys(self.findings + theirs))
 
     def text(self) -> str:
         lines = []
@@ -62,9 +68,10 @@ class Report:
         _stored.write(path, *_FORMAT, self._content())
 
     def _content(self) -> dict[str, Any]:
-        return {"healthy": self.is_healthy} | dataclasses.asdict(self)
+        content = {"healthy": self.is_healthy} | dataclasses.asdict(self)
+        return {key: content[key] for key in _KEYS}
 
 
 def check_is_report(path: Path) -> None:
     """Raises ValueError."""
-    _stored.read(path, *_FORMAT, ["healthy", "facts", "findings"])
+    _stored.read(path, *_FORMAT, _KEYS)

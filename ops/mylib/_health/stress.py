@@ -43,6 +43,11 @@ def check_under_stress(context: Context, options: argparse.Namespace) -> Report:
     report, calls = Report(), dict[str, int]()
     with contextlib.ExitStack() as stack, torch.inference_mode():
         patterns = list(_patterns(context, stack))
+        if not any(pattern.kind in _tuning.KERNELS for pattern in patterns):
+            report.warn(
+                "this group takes none of the custom allreduce kernels, so none was stressed",
+                "They serve 2 to 8 GPUs of one host. Run this on such a group too.",
+            )
         for pattern in patterns:
             made, wrong = _run(context, pattern, options.seconds / 2 / len(patterns))
             calls[pattern.kind] = calls.get(pattern.kind, 0) + made
