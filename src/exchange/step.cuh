@@ -20,9 +20,12 @@ class Step {
   /// nothing.
   __device__ bool ok() const { return ok_; }
 
+  /// A negative rank wraps, so that one comparison tests both ends of the range.
   __device__ bool isPeer(uint32_t rank) const {
+    // NOLINTBEGIN(modernize-use-integer-sign-comparison): std::cmp_less would test the signs too.
     return rank < static_cast<uint32_t>(group_.worldSize) &&
            rank != static_cast<uint32_t>(group_.rank);
+    // NOLINTEND(modernize-use-integer-sign-comparison)
   }
 
   /// The hooks of link/hooks.h. Only the second block stalls, so that it falls behind the others
