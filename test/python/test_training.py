@@ -32,9 +32,9 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def trained(model, batch_of):
+def trained(model, batch_of, steps=4):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    for step in range(4):
+    for step in range(steps):
         optimizer.zero_grad()
         model(batch_of(step)).square().mean().backward()
         optimizer.step()
@@ -111,6 +111,67 @@ def test_training_equals_that_of_one_process(ctx, train, operator):
 def test_a_hook_of_torch_that_makes_calls_in_callbacks(ctx):
     _, names = on_both_backends(ctx, functools.partial(ddp_with_power_sgd, ctx))
     assert "mylib::car_allreduce_" in names
+
+
+def ddp_with_uneven_inputs(ctx, group):
+    model = DistributedDataParallel(network(ctx), process_group=group, bucket_cap_mb=1e-4)
+    with model.join():
+        trained(model, own_batches(ctx), steps=2 + 2 * ctx.rank)
+    return [parameter.detach() for parameter in model.parameters()]
+
+
+class Experts(nn.Module):
+    """Each rank uses one, and none uses the last."""
+
+    def __init__(self, ctx):
+        super().__init__()
+        self.chosen = ctx.rank
+        self.experts = nn.ModuleList(network(ctx) for _ in range(ctx.world_size + 1))
+
+    def forward(self, x):
+        return self.experts[self.chosen](x)
+
+
+def ddp_with_unused_parameters(ctx, group):
+    model = DistributedDataParallel(Experts(ctx), process_group=group, find_unused_parameters=True)
+    return trained(model, own_batches(ctx))
+
+
+def ddp_with_a_static_graph(ctx, group):
+    model = DistributedDataParallel(Experts(ctx), process_group=group, static_graph=True)
+    return trained(model, own_batches(ctx))
+
+
+@pytest.mark.parametrize(
+    "train", [ddp_with_uneven_inputs, ddp_with_unused_parameters, ddp_with_a_static_graph]
+)
+@on_ranks(2)
+def test_ranks_that_do_different_work(ctx, train):
+    _, names = on_both_backends(ctx, functools.partial(train, ctx))
+    assert "mylib::car_allreduce_" in names
+
+
+def pipeline(ctx, group):
+    from torch.distributed import pipelining
+
+    part = network(ctx)[2:] if ctx.rank else network(ctx)[:2]
+    stage = pipelining.PipelineStage(part, ctx.rank, ctx.world_size, ctx.device, group=group)
+    schedule = pipelining.Schedule1F1B(stage, n_microbatches=2, loss_fn=nn.functional.mse_loss)
+    if ctx.rank == 0:
+        schedule.step(batch(ctx, 0))
+    else:
+        schedule.step(target=batch(ctx, 1)[:, :6])
+    return [parameter.grad for parameter in part.parameters()]
+
+
+@on_ranks(2)
+def test_a_pipeline_has_the_gradients_of_one_process(ctx):
+    model = network(ctx)
+    nn.functional.mse_loss(model(batch(ctx, 0)), batch(ctx, 1)[:, :6]).backward()
+    part = model[2:] if ctx.rank else model[:2]
+    with group_of("car") as group:
+        result = pipeline(ctx, group)
+    torch.testing.assert_close(result, [parameter.grad for parameter in part.parameters()])
 
 
 @on_ranks(2)
