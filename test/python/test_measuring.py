@@ -13,7 +13,8 @@ from unittest import mock
 import pytest
 
 from mylib import __main__, _tuning
-from mylib.testing import placement
+from mylib._bench import measure
+from mylib.testing import on_ranks, placement
 
 SIZES = ["--min-size", "4K", "--max-size", "16KiB"]
 VERSION_1 = {
@@ -70,6 +71,15 @@ def test_bench_on_gpus(inputs, capsys):
     assert [(row[0], row[5], row[9]) for row in rows[2:]] == [
         (size, "push_one_shot", "nccl") for size in ("4096", "8192", "16384")
     ]
+
+
+@on_ranks(2)
+def test_a_backend_that_one_rank_lacks_is_left_out(ctx):
+    with mock.patch("torch.distributed.is_backend_available", return_value=ctx.rank == 0):
+        run = measure.measure(ctx, measure.Settings(tuning="", eager=True), [4096])
+    assert "mylib" in run.libraries()
+    assert "torch.distributed" not in run.libraries()
+    assert any(note.startswith("No torch.distributed") for note in run.notes)
 
 
 def test_stored_results_of_version_1(tmp_path, capsys):

@@ -49,8 +49,7 @@ def measure(
     how = "in CUDA graphs" if on_gpu and not options.eager else "eager"
     notes = [_timing.where(context), f"{options.inputs} inputs, {how}; every result verified"]
     settings: dict[str, Any] = {"transport": options.transport, "max_bytes": options.max_bytes}
-    group = dist.new_group(backend="nccl" if on_gpu else "gloo")
-    assert isinstance(group, dist.ProcessGroup)
+    group = _usual_group("nccl" if on_gpu else "gloo", notes)
     points = []
     with (
         mylib.init(device=context.device, name="bench", tuning=options.tuning, **settings) as comm,
@@ -66,13 +65,15 @@ def measure(
             calls: Calls = {
                 ("mylib", plan.kernel or plan.route): _timing.our_allreduce(comm, given, expected)
             }
-            calls |= _of_distributed(group, x, expected)
+            if group is not None:
+                calls |= _of_distributed(group, x, expected)
             if memory:
                 calls |= _of_symm_mem(memory, x, expected, is_ordinary=reachable is None)
             points += _fastest(context, calls, size, options.eager)
         comm.check()
     # Graphs that hold NCCL's communicator are gone by now, or this would wait for ever.
-    dist.destroy_process_group(group)
+    if group is not None:
+        dist.destroy_process_group(group)
     return Run(comm.hardware, context.world_size, options.dtype, notes, points)
 
 
@@ -84,6 +85,15 @@ def _fastest(context: Context, calls: Calls, size: int, eager: bool) -> list[Poi
         if library not in best or time < best[library].microseconds:
             best[library] = Point(library, size, time, kernel)
     return list(best.values())
+
+
+def _usual_group(backend: str, notes: list[str]) -> dist.ProcessGroup | None:
+    if not all(_commands.gathered(dist.is_backend_available(backend))):
+        notes.append(f"No torch.distributed: this torch was built without {backend}")
+        return None
+    group = dist.new_group(backend=backend)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def _of_distributed(group: dist.ProcessGroup, x: Tensor, expected: Tensor) -> Calls:
