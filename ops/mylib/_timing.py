@@ -13,7 +13,8 @@ from mylib.testing import Context
 
 KIB, MIB = 2**10, 2**20
 ROUNDS = 7
-OUR_WRONG_SUM = "mylib gave a wrong sum"
+_OUR_NAME, _WRONG_SUM = "mylib", "gave a wrong sum"
+OUR_WRONG_SUM = f"{_OUR_NAME} {_WRONG_SUM}"
 """How `verify` starts its error for `our_allreduce`."""
 
 Name = TypeVar("Name")
@@ -113,7 +114,7 @@ def make_input(
 
 def verify(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:
     if not torch.equal(result, expected):
-        raise RuntimeError(f"{name} gave a wrong sum for {expected.nbytes} bytes")
+        raise RuntimeError(f"{name} {_WRONG_SUM} for {expected.nbytes} bytes")
 
 
 def our_allreduce(
@@ -124,7 +125,7 @@ def our_allreduce(
     op = torch.ops.mylib.car_allreduce if x.is_cuda else torch.ops.mylib.car_allreduce_
     call = functools.partial(op, x, algorithm=algorithm, group_name=comm.name)
     result = call()
-    verify("mylib", x if result is None else result, expected)
+    verify(_OUR_NAME, x if result is None else result, expected)
     if result is None:
         x.zero_()
     return call

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import mylib
-from mylib import __main__
-from mylib._health import links, machine, operators, stress
+from mylib import __main__, _timing
+from mylib._health import links, machine, operators, running, stress
 from mylib._health.report import Report
 from mylib.testing import on_ranks
 
@@ -69,6 +69,17 @@ def test_a_stale_result_on_one_rank_is_a_problem(ctx):
             report = check(ctx, argparse.Namespace(seconds=0))
             assert report.is_healthy == (ctx.rank == 0)
             assert bool(re.search(what, report.text())) == (ctx.rank == 1)
+
+
+@pytest.mark.parametrize("library", ["mylib", "torch.distributed"])
+def test_a_wrong_sum_in_the_timing_is_a_problem_only_if_it_is_ours(library):
+    with pytest.raises(RuntimeError) as wrong:
+        _timing.verify(library, torch.zeros(1), torch.ones(1))
+    work = running._Work({}, argparse.Namespace(), deadline=0)
+    work._report.check = running.TIMES
+    work.fail(f"failed: {wrong.value}")
+    (finding,) = work.conclude().findings
+    assert finding.severity == ("problem" if library == "mylib" else "warning")
 
 
 def test_the_doctor_under_torchrun_names_a_rank_that_fails(tmp_path):
