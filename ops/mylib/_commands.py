@@ -77,6 +77,11 @@ def check_writable(path: Path) -> None:
         raise UsageError(f"{path} cannot be written")
 
 
+def is_publisher() -> bool:
+    """Whether this process prints and stores the results."""
+    return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
+
+
 def on_all_ranks(
     function: Callable[[Context, argparse.Namespace], Result],
     options: argparse.Namespace,

@@ -124,4 +124,7 @@ def test_mistakes_are_refused_before_any_work(tmp_path, capsys):
         assert problem in capsys.readouterr().err
     with mock.patch.dict(os.environ, MYLIB_TUNING=str(damaged)):
         assert command("bench") == 2
+    # Without torchrun, RANK means nothing.
+    with mock.patch.dict(os.environ, RANK="1"):
+        assert command("bench", *SIZES, "--json", damaged) == 2
     assert damaged.read_text() == "{"

@@ -1,7 +1,6 @@
 """python -m mylib bench: the allreduce's time and bandwidth, beside PyTorch's."""
 
 import argparse
-import os
 
 from mylib import _commands, _stored, _tuning
 from mylib._bench import results
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _read_files(options: argparse.Namespace) -> results.Run | None:
     """Returns the results to show. The other files are only checked."""
     options.tuning = _tuning.path_for_init(None) or ""
-    if os.environ.get("RANK", "0") == "0":
+    if _commands.is_publisher():
         if options.tuning and not options.show:
             _tuning.read(options.tuning)
         if options.json and _stored.has_content(options.json):

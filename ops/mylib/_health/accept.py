@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     path: Path = options.report
-    if running.is_publisher():
+    if _commands.is_publisher():
         _check_may_replace(path)
 
     def publish(report: Report) -> None:

@@ -42,10 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def is_publisher() -> bool:
-    return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
-
-
 def run(
     checks: Mapping[str, Check],
     options: argparse.Namespace,
@@ -70,7 +66,7 @@ def run(
         if is_abandoned := thread.is_alive():
             work.fail("was interrupted" if signals else f"did not end within {seconds:g} s")
         report = work.conclude()
-        if is_publisher():
+        if _commands.is_publisher():
             publish(report)
         elif not report.complete:
             print(Report(findings=report.findings).text(), file=sys.stderr)
@@ -155,7 +151,7 @@ class _Work:
             self._report.check, began = name, time.monotonic()
             for report in on_all_ranks(check):
                 self._report.add(report)
-            if sys.stderr.isatty() and is_publisher():
+            if sys.stderr.isatty() and _commands.is_publisher():
                 print(f"Checked {name} in {time.monotonic() - began:.0f} s", file=sys.stderr)
 
     def _alone(self) -> None:
