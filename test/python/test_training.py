@@ -151,10 +151,14 @@ def test_ranks_that_do_different_work(ctx, train):
     assert "mylib::car_allreduce_" in names
 
 
+def own_stage(ctx, model):
+    return model[2:] if ctx.rank else model[:2]
+
+
 def pipeline(ctx, group):
     from torch.distributed import pipelining
 
-    part = network(ctx)[2:] if ctx.rank else network(ctx)[:2]
+    part = own_stage(ctx, network(ctx))
     stage = pipelining.PipelineStage(part, ctx.rank, ctx.world_size, ctx.device, group=group)
     schedule = pipelining.Schedule1F1B(stage, n_microbatches=2, loss_fn=nn.functional.mse_loss)
     if ctx.rank == 0:
@@ -168,7 +172,7 @@ def pipeline(ctx, group):
 def test_a_pipeline_has_the_gradients_of_one_process(ctx):
     model = network(ctx)
     nn.functional.mse_loss(model(batch(ctx, 0)), batch(ctx, 1)[:, :6]).backward()
-    part = model[2:] if ctx.rank else model[:2]
+    part = own_stage(ctx, model)
     with group_of("car") as group:
         result = pipeline(ctx, group)
     torch.testing.assert_close(result, [parameter.grad for parameter in part.parameters()])
