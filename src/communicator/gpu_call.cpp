@@ -8,6 +8,8 @@
 namespace car {
 namespace {
 
+constexpr size_t kMostPoisonedByBlock = 1024 * kMiB;
+
 // That `offset` in this rank's heap holds the data.
 Offer inHeap(const GpuSite& site, size_t offset, bool staged) {
   Offer made{.staged = staged, .seenAt = {}};
@@ -39,8 +41,15 @@ void staged(const GpuCall& on, Route route, const GpuCall::Task& poison,
 
 void fused(const GpuCall& on, const Allreduce& call, Method method) {
   CudaCompute compute(on.stream);
+  const size_t bytes = bytesOf(call.spec);
+  // A kernel of its own for the poison would keep the next call's from starting early.
+  const bool lastPoisonsAll = bytes <= kMostPoisonedByBlock && call.output.isFlat(kVectorBytes);
   forEachChunk(call, kChunkBytes, compute, on.site.scratch, [&](const Chunk& chunk) {
-    const FusedTask task = on.taskOf(chunk);
+    FusedTask task = on.taskOf(chunk);
+    if (lastPoisonsAll) {
+      task.poisoned = call.output.data;
+      task.poisonedBytes = task.output + task.bytes == call.output.data + bytes ? bytes : 0;
+    }
     if (method == Method::kPushOneShot) {
       pushOneShot(on.group, task, on.stream);
     } else if (method == Method::kPushTwoShot) {
@@ -54,8 +63,7 @@ void fused(const GpuCall& on, const Allreduce& call, Method method) {
       pullTwoShot(on.group, task, on.offer(task, true), on.stream);
     }
   });
-  // A kernel that fails poisons its own chunk, but not the ones before.
-  if (call.spec.count * elementBytes(call.spec.dtype) > kChunkBytes) {
+  if (!lastPoisonsAll && bytes > kChunkBytes) {
     on.poisonIfFailed(call.output);
   }
 }
@@ -137,9 +145,8 @@ void GpuCall::poisonIfFailed(const Layout& output) const {
 }
 
 FusedTask GpuCall::taskOf(const Chunk& chunk) const {
-  return {signature, chunk.input, chunk.output,
-          static_cast<uint32_t>(chunk.count * elementBytes(chunk.reduction.dtype)),
-          chunk.reduction};
+  const auto bytes = static_cast<uint32_t>(chunk.count * elementBytes(chunk.reduction.dtype));
+  return {signature, chunk.input, chunk.output, bytes, chunk.reduction, chunk.output, bytes};
 }
 
 Offer GpuCall::offer(const FusedTask& task, bool mayLend) const {

@@ -44,6 +44,11 @@ __device__ inline Vector loadOnceIf(bool wanted, const Vector* vector) {
   return value;
 }
 
+/// Of this rank's own memory, into the L2 cache.
+__device__ inline void prefetchLine(const std::byte* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// To this rank's own memory. After an `if`, the compiler would branch around all that only the
 /// value needs.
 __device__ inline void storeNowIf(bool wanted, Vector* vector, Vector value) {

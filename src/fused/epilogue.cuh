@@ -23,6 +23,10 @@ inline bool isPlain(const FusedTask& task) {
          task.bytes % kVectorBytes == 0;
 }
 
+__device__ inline LocalSpan poisonedBy(const FusedTask& task) {
+  return {task.poisoned, task.poisonedBytes};
+}
+
 template <class T, bool kPlain>
 class StoreSums {
  public:
@@ -37,7 +41,7 @@ class StoreSums {
   /// Whether the message ends with a whole vector.
   static constexpr bool kIsWhole = kPlain;
 
-  static constexpr bool kIsPlain = kPlain;
+  static constexpr bool kIsPlainSum = kPlain;
 
   /// It comes before the wait for earlier kernels, so it touches no memory.
   __device__ StoreSums(const Group& /*group*/, const FusedTask& sum, const Task& /*task*/)
@@ -76,7 +80,7 @@ class StoreSums {
   template <int kCount>
   __device__ void conclude(Step& /*step*/, const Placed<kCount>& /*results*/) const {}
 
-  __device__ void finish(Step& step) const { step.finish(output(), sum_.reduction.dtype); }
+  __device__ void finish(Step& step) const { step.finish(poisonedBy(sum_), sum_.reduction.dtype); }
 
  private:
   __device__ LocalSpan output() const { return {sum_.output, sum_.bytes}; }
@@ -84,9 +88,12 @@ class StoreSums {
   const FusedTask& sum_;
 };
 
+template <class T>
+concept SummedInFloat32 = std::is_same_v<Accumulator<T>, float>;
+
 // By these names a profiler shows the kernels.
 
-template <class T>
+template <SummedInFloat32 T>
 struct PlainSums : StoreSums<T, true> {
   using StoreSums<T, true>::StoreSums;
 };

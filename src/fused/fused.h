@@ -19,6 +19,9 @@ struct FusedTask {
   std::byte* output;
   uint32_t bytes;
   Reduction reduction;
+  /// What a failure fills. The last kernel of a call fails if any has, so it can do that for all.
+  std::byte* poisoned;
+  uint32_t poisonedBytes;
 
   // The functions here set the rest.
 

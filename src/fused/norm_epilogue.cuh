@@ -18,8 +18,13 @@ struct NormEnding {
   NormOutputs poisoned;
 };
 
+/// The hot case: no bias, no FP8, and a weight of the input's dtype.
+inline bool isPlain(const FusedTask& sum, const FlatNorm& norm) {
+  return sum.reduction.bias.data == nullptr && norm.codes == nullptr && !norm.otherWeight;
+}
+
 /// As StoreSums.
-template <class T>
+template <class T, bool kPlain>
 class Normalize {
  public:
   using Element = T;
@@ -27,7 +32,7 @@ class Normalize {
 
   static constexpr bool kIsLight = false;
   static constexpr bool kIsWhole = true;
-  static constexpr bool kIsPlain = false;
+  static constexpr bool kIsPlainSum = false;
 
   __device__ Normalize(const Group& group, const FusedTask& sum, const Task& task)
       : sum_(sum), task_(task), norm_(task.norm), team_(group, task.grid) {}
@@ -35,7 +40,7 @@ class Normalize {
   __device__ Walk walk() const { return team_.walk(); }
 
   __device__ void open() {
-    const bool wide = sizeof(T) == 2 && norm_.otherWeight;
+    const bool wide = kMayHaveWideWeight && norm_.otherWeight;
     const auto* weight =
         reinterpret_cast<const Vector*>(norm_.weight) + (team_.column() * (wide ? 2 : 1));
     weight_[0] = loadNowIf(team_.hasColumn(), weight);
@@ -50,8 +55,9 @@ class Normalize {
   template <int kCapacity>
   __device__ __forceinline__ Vector settle(const Vector (&values)[kCapacity], int sources,
                                            Vector residual, uint32_t index) const {
-    const Vector sums = reduceVectors<T>(
-        values, sources, {sum_.reduction.dtype, ReduceOp::kSum, sum_.reduction.bias}, index);
+    const Reduction sum{sum_.reduction.dtype, ReduceOp::kSum,
+                        kPlain ? Bias{} : sum_.reduction.bias};
+    const Vector sums = reduceVectors<T>(values, sources, sum, index);
     return norm_.residual == nullptr
                ? sums
                : bitCast<Vector>(added(bitCast<Pack>(sums), bitCast<Pack>(residual)));
@@ -74,7 +80,7 @@ class Normalize {
     const auto valuesAt = [&](int n) {
       return normalized(widened(afresh(results.value[n])), inverses[n], gains);
     };
-    if (norm_.codes == nullptr) [[likely]] {
+    if (kPlain || norm_.codes == nullptr) [[likely]] {
 #pragma unroll
       for (int n = 0; n < kCount; ++n) {
         store(norm_.normed, results.index[n], narrowed<T>(valuesAt(n)));
@@ -91,7 +97,7 @@ class Normalize {
   }
 
   __device__ void finish(Step& step) const {
-    if (norm_.staticScale != nullptr && threadInGrid() == 0) {
+    if (!kPlain && norm_.staticScale != nullptr && threadInGrid() == 0) {
       *norm_.scales = *norm_.staticScale;
     }
     step.finish(Poison{&task_.poisoned});
@@ -99,6 +105,7 @@ class Normalize {
 
  private:
   static constexpr int kLanes = Partial<T>::kLanes;
+  static constexpr bool kMayHaveWideWeight = !kPlain && sizeof(T) == 2;
 
   using Pack = Packed<T, kLanes>;
   using Values = Packed<float, kLanes>;
@@ -136,7 +143,7 @@ class Normalize {
   }
 
   __device__ __forceinline__ Values loadedGains() const {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (kMayHaveWideWeight) {
       if (norm_.otherWeight) {
         return gainsOf(bitCast<Values>(weight_), norm_.inFloat32.weightOffset);
       }
@@ -186,6 +193,17 @@ class Normalize {
   RowTeam team_;
   /// As it is stored, so that nothing waits for it before the peers' data has come.
   Run<Vector, 2> weight_;
+};
+
+template <class T>
+  requires(sizeof(T) == 2)
+struct PlainNorm : Normalize<T, true> {
+  using Normalize<T, true>::Normalize;
+};
+
+template <SummedInFloat32 T>
+struct AnyNorm : Normalize<T, false> {
+  using Normalize<T, false>::Normalize;
 };
 
 }  // namespace car

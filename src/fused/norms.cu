@@ -8,35 +8,27 @@
 namespace car {
 namespace {
 
-template <class T>
-constexpr bool kIsFused = std::is_same_v<Accumulator<T>, float>;
-
 template <Push kForm>
 struct Pushing {
   using Kernel = void (*)(Group, FusedTask, NormEnding);
 
-  template <class T, int kCapacity>
+  template <class Norm, int kCapacity>
   static Kernel kernel() {
-    if constexpr (kIsFused<T>) {
-      return pushKernel<kForm, Normalize<T>, kCapacity>();
-    } else {
-      return nullptr;
-    }
+    return pushKernel<kForm, Norm, kCapacity>();
   }
 };
 
 struct Pulling {
   using Kernel = void (*)(Group, FusedTask, Offer, NormEnding);
 
-  template <class T, int kCapacity>
+  template <class Norm, int kCapacity>
   static Kernel kernel() {
-    if constexpr (kIsFused<T>) {
-      return pullTwoShotKernel<Normalize<T>, kCapacity>;
-    } else {
-      return nullptr;
-    }
+    return pullTwoShotKernel<Norm, kCapacity>;
   }
 };
+
+template <class Family>
+using Norms = Instances<Family, PlainNorm, AnyNorm>;
 
 }  // namespace
 
@@ -67,26 +59,27 @@ void fusedNorm(const Group& group, Method method, FusedTask task, const Offer& o
   const RowGrid grid = RowGrid::over(group, rows, vectors);
   const NormEnding ending{norm, grid, poisoned};
   cutIntoSlices(task, group, rows * vectors);
+  const bool plain = isPlain(task, norm);
   const auto push = [&](const auto& instance) {
-    launch(instance(norm.dtype, group.worldSize), grid.launch(group, 1, stream), group, task,
+    launch(instance(norm.dtype, group.worldSize, plain), grid.launch(group, 1, stream), group, task,
            ending);
   };
   if (method == Method::kPushOneShot) {
-    push(rows > grid.teams * grid.depth ? instanceFor<Pushing<Push::kLong>>
-                                        : instanceFor<Pushing<Push::kShort>>);
+    push(rows > grid.teams * grid.depth ? Norms<Pushing<Push::kLong>>::of
+                                        : Norms<Pushing<Push::kShort>>::of);
   } else if (method == Method::kPushTwoShot) {
-    push(instanceFor<Pushing<Push::kTwoShot>>);
+    push(Norms<Pushing<Push::kTwoShot>>::of);
   } else {
-    launch(instanceFor<Pulling>(norm.dtype, group.worldSize), grid.launch(group, 0, stream), group,
-           task, withOwnSliceInPlace(offer, group, task), ending);
+    launch(Norms<Pulling>::of(norm.dtype, group.worldSize, plain), grid.launch(group, 0, stream),
+           group, task, withOwnSliceInPlace(offer, group, task), ending);
   }
 }
 
 void loadFusedNorms(int worldSize) {
-  loadInstances<Pushing<Push::kShort>>(worldSize);
-  loadInstances<Pushing<Push::kLong>>(worldSize);
-  loadInstances<Pushing<Push::kTwoShot>>(worldSize);
-  loadInstances<Pulling>(worldSize);
+  Norms<Pushing<Push::kShort>>::load(worldSize);
+  Norms<Pushing<Push::kLong>>::load(worldSize);
+  Norms<Pushing<Push::kTwoShot>>::load(worldSize);
+  Norms<Pulling>::load(worldSize);
 }
 
 }  // namespace car

@@ -59,12 +59,12 @@ __device__ __forceinline__ void gatherResults(Step& step, const Group& group, co
       return loadRelaxedOr(spot.exists, area + spot.place, {});
     });
     results.recallOwn(task, walk, epilogue);
-    return results.placed;
+    return results;
   };
   Walk walk = epilogue.walk();
   if constexpr (kAhead) {
     for (auto next = load(walk); walk.lead < task.longest;) {
-      const auto current = next;
+      const auto current = next.placed;
       walk = walk.after(kPlaces);
       next = load(walk);
       deliver<Results::kCount>(step, epilogue, current);
@@ -72,7 +72,7 @@ __device__ __forceinline__ void gatherResults(Step& step, const Group& group, co
   } else {
 #pragma unroll 1
     for (; walk.lead < task.longest; walk = walk.after(kPlaces)) {
-      deliver<Results::kCount>(step, epilogue, load(walk));
+      deliver<Results::kCount>(step, epilogue, load(walk).placed);
     }
   }
 }

@@ -21,7 +21,7 @@ __launch_bounds__(kMaxThreads, kResidentBlocks<Epilogue, kCapacity, kBatch>) voi
   constexpr uint32_t kSlots = HeapMap::slots(kCapacity);
   static_assert(kSlots * pushLimit(kCapacity) <= HeapMap::slotSetBytes(kCapacity));
   // Then block 0 is spared, and no thread has a second vector.
-  constexpr bool kOnce = Epilogue::kIsPlain && kBatch == 1;
+  constexpr bool kOnce = Epilogue::kIsPlainSum && kBatch == 1;
   const uint32_t end = LocalSpan(task.input, task.bytes).vectors();
   Epilogue epilogue(group, task, ending);
   Walk walk = epilogue.walk();

@@ -12,7 +12,7 @@ namespace car {
 
 template <class Epilogue, int kCapacity>
 __global__ __launch_bounds__(kMaxThreads,
-                             Epilogue::kIsPlain&& kCapacity <= 4
+                             Epilogue::kIsPlainSum&& kCapacity <= 4
                                  ? 2
                                  : 1) void pushTwoShotKernel(const __grid_constant__ Group group,
                                                              const __grid_constant__ FusedTask task,
@@ -32,11 +32,11 @@ __global__ __launch_bounds__(kMaxThreads,
   };
 
   awaitEarlierKernels(group, task, ending);
-  if (Epilogue::kIsPlain && blockIdx.x < task.spared) {
+  if (Epilogue::kIsPlainSum && blockIdx.x < task.spared) {
     onlyCompareHeaders(group, task, epilogue);
     return;
   }
-  if constexpr (!Epilogue::kIsPlain) {
+  if constexpr (!Epilogue::kIsPlainSum) {
     leaveAdmissionToOthers();
   }
   // Before the step, so that the loads of both overlap.

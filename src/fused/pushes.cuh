@@ -19,7 +19,7 @@ auto pushKernel() -> void (*)(Group, FusedTask, typename Epilogue::Task) {
     return pushTwoShotKernel<Epilogue, kCapacity>;
   } else if constexpr (kForm == Push::kLong && kCapacity == 2) {
     return pushOneShotKernel<Epilogue, kCapacity, kLongPushBatch>;
-  } else if constexpr (kForm == Push::kShort || (kForm == Push::kLong && !Epilogue::kIsPlain)) {
+  } else if constexpr (kForm == Push::kShort || (kForm == Push::kLong && !Epilogue::kIsPlainSum)) {
     return pushOneShotKernel<Epilogue, kCapacity, 1>;
   } else {
     return nullptr;

@@ -8,14 +8,15 @@
 // In round t a block does phase 1 for its part t of every slice, phase 2 for part t - 1, and phase
 // 3 for part t - 2. So it writes and reads throughout, and both directions of the link stay busy.
 // One flag a round, from the peers' blocks of the same number, covers both of the later phases.
-// Warp 0 does nothing but signal, so that the others work while it waits for its fence.
+// Warp 0 does nothing but signal, so that the others work while it waits for its fence. It takes
+// frames only where there is one part, and too few other warps.
 //
 // What a rank sends to itself goes through a buffer of its own, and never over the link. Peers
 // never read the input, and they have read the staging area by the time of their last flag.
 //
 // A kernel gives the two ends of this: a class with `reduction()`, `send(frame)`, which returns a
-// parcel, and `deliver(parcel, frame)`. If it `scatters()`, phase 2 ends with `keep(sum, frame)`,
-// and there is no phase 3.
+// parcel, `expect(frame)`, which hints at the next to be sent, and `deliver(parcel, frame)`. If it
+// `scatters()`, phase 2 ends with `keep(sum, frame)`, and there is no phase 3.
 #pragma once
 
 #include <algorithm>
@@ -26,57 +27,136 @@
 
 namespace car {
 
-/// In frames.
+inline constexpr uint32_t kMaxStreamedWarps = kMaxThreads / kWarp;
+
+/// How a message's frames are shared out among the rounds, the blocks and their warps.
 struct Cuts {
+  template <class Wire>
+  static Cuts of(const Group& group, uint32_t frames, uint32_t maxWarps = kMaxStreamedWarps) {
+    constexpr uint32_t kBlocksOnHost = 32;
+    const uint32_t slice = larger(divideUp<uint32_t>(frames, group.worldSize), 1U);
+    const uint32_t part =
+        divideUp(slice, partsFor(group, size_t{frames} * Wire::kVectors * kVectorBytes));
+    const uint32_t parts = divideUp(slice, part);
+    const uint32_t blocks =
+        std::min({part, group.maxBlocks, group.heapsOnHost ? kBlocksOnHost : kMaxBlocks});
+    // A warp for each frame is soonest done. Several parts are bound by the link, which more than
+    // one for each place would only crowd.
+    const uint32_t workers = divideUp(part, blocks) * (parts > 1 ? 1 : group.worldSize);
+    const uint32_t signalling = parts > 1 || workers < maxWarps ? 1 : 0;
+    const uint32_t warps =
+        std::clamp<uint32_t>(signalling + workers, kMinThreads / kWarp, maxWarps);
+    return {frames, slice, part, parts, blocks, warps, signalling};
+  }
+
   /// More parts overlap more of the reads with writes, and each costs a fence and a flag. The best
   /// count grows as the square root of the size. Between GPUs, where each reads the other, both
   /// directions are busy with one.
-  template <class Wire>
-  static Cuts of(const Group& group, uint32_t frames) {
+  static uint32_t partsFor(const Group& group, size_t bytes) {
     constexpr double kBytesForOnePart = 64 * kKiB;
-    const uint32_t slice = larger(divideUp<uint32_t>(frames, group.worldSize), 1U);
-    const auto bytes =
-        static_cast<double>(group.heapsOnHost ? frames * kVectorBytes * Wire::kVectors : 0);
-    const auto parts = static_cast<uint32_t>(std::lround(std::sqrt(bytes / kBytesForOnePart)));
-    return {frames, slice, divideUp(slice, larger(parts, 1U))};
+    const double best = std::sqrt(static_cast<double>(bytes) / kBytesForOnePart);
+    return group.heapsOnHost ? larger(static_cast<uint32_t>(std::lround(best)), 1U) : 1;
   }
 
+  Launch launch(const Group& group, Stream stream) const {
+    return {blocks, warps * kWarp, stream, group.dependentLaunch};
+  }
+
+  /// In frames.
   uint32_t message;
   uint32_t slice;
   uint32_t part;
+  /// In a slice.
+  uint32_t parts;
+  uint32_t blocks;
+  uint32_t warps;
+  /// 1 if a block's first warp takes no frames.
+  uint32_t signallingWarps;
 };
 
-inline constexpr uint32_t kMaxWorkers = (kMaxThreads / kWarp) - 1;
+/// The frames of one part that a warp takes. Blocks take the places in turn, and a block's warps
+/// its frames: those at each place of `slices` slices.
+class Jobs {
+ public:
+  /// A part before the first wraps around, and so is one beyond the last.
+  __device__ Jobs(const Cuts& cuts, uint32_t part, uint32_t slices)
+      : first_((part * cuts.part) + blockIdx.x),
+        slices_(slices),
+        workers_(cuts.warps - cuts.signallingWarps),
+        number_((threadIdx.x / kWarp) - cuts.signallingWarps),
+        end_(part < cuts.parts && number_ < workers_ ? min((part + 1) * cuts.part, cuts.slice)
+                                                     : 0) {}
 
-/// A part's frames are spread over all blocks, and evenly over each block's warps.
-inline Launch streamedLaunch(const Group& group, const Cuts& cuts, Stream stream,
-                             uint32_t maxWorkers = kMaxWorkers) {
-  constexpr uint32_t kBlocksOnHost = 32;
-  const uint32_t blocks =
-      std::min({cuts.part, group.maxBlocks, group.heapsOnHost ? kBlocksOnHost : kMaxBlocks});
-  const uint32_t frames = divideUp(cuts.part, blocks);
-  const uint32_t workers = divideUp(frames, divideUp(frames, maxWorkers));
-  return {blocks, larger<uint32_t>((1 + workers) * kWarp, kMinThreads), stream,
-          group.dependentLaunch};
-}
+  __device__ bool any() const { return place() < end_; }
+  __device__ uint32_t place() const { return first_ + (number_ / slices_ * gridDim.x); }
+  __device__ int turn() const { return static_cast<int>(number_ % slices_); }
 
-/// The three phases of the frames at one place in all slices. `Wire` is Coded or Plain.
+  __device__ Jobs rest() const {
+    Jobs later = *this;
+    later.number_ += workers_;
+    return later;
+  }
+
+ private:
+  uint32_t first_;
+  uint32_t slices_;
+  uint32_t workers_;
+  uint32_t number_;
+  uint32_t end_;
+};
+
+/// The three phases of a part, for one warp. `Wire` is Coded or Plain.
 template <class Wire, class Ends>
 class Phases {
  public:
   __device__ Phases(const Group& group, const Cuts& cuts, Ends& ends)
       : group_(group), cuts_(cuts), ends_(ends) {}
 
-  __device__ __forceinline__ void send(uint32_t place) const {
+  __device__ __forceinline__ void send(uint32_t part) const {
 #pragma unroll 1
-    for (int turn = 0; turn < group_.worldSize; ++turn) {
-      if (const int owner = group_.peerAt(turn); exists(owner, place)) {
-        store(staged(group_.rank, owner, place), ends_.send(frameAt(owner, place)));
+    for (Jobs jobs(cuts_, part, group_.worldSize); jobs.any(); jobs = jobs.rest()) {
+      if (const Jobs next = jobs.rest(); next.any()) {
+        ends_.expect(frameAt(group_.peerAt(next.turn()), next.place()));
+      }
+      if (const int owner = group_.peerAt(jobs.turn()); exists(owner, jobs.place())) {
+        store(staged(group_.rank, owner, jobs.place()), ends_.send(frameAt(owner, jobs.place())));
       }
     }
   }
 
-  __device__ __forceinline__ void reduce(uint32_t place) const {
+  __device__ __forceinline__ void reduce(uint32_t part) const {
+#pragma unroll 1
+    for (Jobs jobs(cuts_, part, 1); jobs.any(); jobs = jobs.rest()) {
+      reduceAt(jobs.place());
+    }
+  }
+
+  __device__ __forceinline__ void deliver(uint32_t part) const {
+    const auto fetch = [&](const Jobs& jobs) {
+      const int owner = group_.peerAt(jobs.turn());
+      return load(jobs.any() && exists(owner, jobs.place()), reduced(owner, jobs.place()));
+    };
+    Jobs jobs(cuts_, part, group_.worldSize);
+    if (!jobs.any()) {
+      return;
+    }
+#pragma unroll 1
+    for (Parcel next = fetch(jobs); jobs.any(); jobs = jobs.rest()) {
+      const Parcel parcel = next;
+      next = fetch(jobs.rest());
+      if (const int owner = group_.peerAt(jobs.turn()); exists(owner, jobs.place())) {
+        ends_.deliver(parcel, frameAt(owner, jobs.place()));
+      }
+    }
+  }
+
+ private:
+  using Parcel = typename Wire::Parcel;
+
+  // In a heap, frames start on cache lines.
+  static constexpr uint32_t kStride = roundUp(Wire::kVectors, 8);
+
+  __device__ __forceinline__ void reduceAt(uint32_t place) const {
     const int own = group_.rank;
     if (!exists(own, place)) {
       return;
@@ -99,27 +179,6 @@ class Phases {
     store(at(group_.heaps[own] + HeapMap::kResult, place), result);
     store(reduced(own, place), result);
   }
-
-  __device__ __forceinline__ void deliver(uint32_t place) const {
-    const auto fetch = [&](int turn) {
-      const int owner = group_.peerAt(smaller(turn, group_.worldSize - 1));
-      return load(turn < group_.worldSize && exists(owner, place), reduced(owner, place));
-    };
-    Parcel next = fetch(0);
-    for (int turn = 0; turn < group_.worldSize; ++turn) {
-      const Parcel parcel = next;
-      next = fetch(turn + 1);
-      if (const int owner = group_.peerAt(turn); exists(owner, place)) {
-        ends_.deliver(parcel, frameAt(owner, place));
-      }
-    }
-  }
-
- private:
-  using Parcel = typename Wire::Parcel;
-
-  // In a heap, frames start on cache lines.
-  static constexpr uint32_t kStride = roundUp(Wire::kVectors, 8);
 
   __device__ uint32_t frameAt(int owner, uint32_t place) const {
     return (owner * cuts_.slice) + place;
@@ -166,40 +225,41 @@ __device__ __forceinline__ void streamRounds(Step& step, const Group& group,
                                              const Signature& signature, const Cuts& cuts,
                                              Ends& ends) {
   const Phases<Wire, Ends> phases(group, cuts, ends);
-  const uint32_t parts = divideUp(cuts.slice, cuts.part);
-  const uint32_t warp = threadIdx.x / kWarp;
-  // A part before the first wraps around, and so is one beyond the last.
-  const auto forEachPlace = [&](uint32_t part, const auto& phase) {
-    const uint32_t end = warp > 0 && part < parts ? min((part + 1) * cuts.part, cuts.slice) : 0;
-    for (uint32_t place = (part * cuts.part) + ((warp - 1) * gridDim.x) + blockIdx.x; place < end;
-         place += ((blockDim.x / kWarp) - 1) * gridDim.x) {
-      phase(place);
-    }
-  };
   const int peer = static_cast<int>(threadIdx.x);
+  const Signature ours = step.signedWithRefusals(signature);
 
   step.syncBlock();
-  step.compareHeaders(signature);
-  for (uint32_t round = 0; round < parts + 2; ++round) {
+  if (blockIdx.x == 0 && step.isPeer(peer)) {
+    step.sendHeader(peer, ours);
+  }
+  for (uint32_t round = 0; round < cuts.parts + 2; ++round) {
     step.stall(Point::kSend);
+    // Only the first warp's threads can differ in this, and it has frames to send in round 0 alone.
     if (step.ok()) {
-      forEachPlace(round, [&](uint32_t place) { phases.send(place); });
+      phases.send(round);
     }
-    if (round > 0 && step.isPeer(peer)) {
-      step.awaitRounds(peer, round);
+    if (step.isPeer(peer)) {
+      if (round > 0) {
+        step.awaitRounds(peer, round);
+      } else if (step.keeps(Guard::kHeaderWait)) {
+        step.receiveHeader(peer, ours);
+      }
     }
     if (round > 0 && !step.syncBlock()) {
       break;
     }
+    if (round == cuts.parts) {
+      admitNextKernel();
+    }
     step.stall(Point::kRead);
-    forEachPlace(round - 1, [&](uint32_t place) { phases.reduce(place); });
+    phases.reduce(round - 1);
     __syncthreads();
-    if (round <= parts && step.isPeer(peer)) {
+    if (round <= cuts.parts && step.isPeer(peer)) {
       step.announceRounds(peer, round + 1);
     }
     if (!ends.scatters()) {
       step.stall(Point::kGather);
-      forEachPlace(round - 2, [&](uint32_t place) { phases.deliver(place); });
+      phases.deliver(round - 2);
     }
   }
 }

@@ -10,7 +10,7 @@
 namespace car {
 namespace {
 
-// Each warp but the first, which only signals, has one.
+// Each warp has one.
 template <class Wire>
 struct alignas(kVectorBytes) Room {
   float frame[Wire::kElements];
@@ -35,6 +35,7 @@ class BagEnds {
 
   __device__ static Reduction reduction() { return {DType::kFloat32, ReduceOp::kSum, {}}; }
   __device__ bool scatters() const { return chunk_.scatter; }
+  __device__ static void expect(uint32_t /*frame*/) {}
 
   __device__ __forceinline__ Parcel send(uint32_t frame) {
     const Range range = rangeOf(frame);
@@ -69,7 +70,7 @@ class BagEnds {
 
   __device__ static Room<Wire>& room() {
     extern __shared__ Vector rooms[];  // NOLINT(readability-redundant-declaration)
-    return reinterpret_cast<Room<Wire>*>(rooms)[(threadIdx.x / kWarp) - 1];
+    return reinterpret_cast<Room<Wire>*>(rooms)[threadIdx.x / kWarp];
   }
 
   __device__ static float* buffer() { return room().frame; }
@@ -132,7 +133,7 @@ __global__ __launch_bounds__(kMaxThreads,
   digest = 0;
   BagEnds<Wire> ends(group, task, chunk, cuts, &digest);
 
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, call, chunk, cuts);
   Step step(group);
   streamRounds<Wire>(step, group, call.signature, cuts, ends);
   if (threadIdx.x < kWarp) {
@@ -155,9 +156,9 @@ decltype(auto) visitFloatWire(Codec codec, const Visitor& visitor) {
 
 // As many as have room on every GPU, beside the tables and a codec's own shared memory.
 template <class Wire>
-constexpr uint32_t maxWorkers() {
+constexpr uint32_t maxWarps() {
   constexpr size_t kLeft = (97 * kKiB) - sizeof(SomeTables) - Wire::kSharedBytes;
-  return smaller<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxWorkers);
+  return smaller<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxStreamedWarps);
 }
 
 }  // namespace
@@ -174,16 +175,17 @@ void streamedBags(const Group& group, const LookupCall& call, const BagTask& tas
                   const BagChunk& chunk, Codec codec, Stream stream) {
   visitFloatWire(codec, [&]<class Wire>(std::type_identity<Wire> /*type*/) {
     const auto frames = static_cast<uint32_t>(divideUp<int64_t>(chunk.count, Wire::kElements));
-    const Cuts cuts = Cuts::of<Wire>(group, frames * (chunk.scatter ? group.worldSize : 1));
-    Launch how = streamedLaunch(group, cuts, stream, maxWorkers<Wire>());
-    how.sharedBytes = ((how.threads / kWarp) - 1) * sizeof(Room<Wire>);
+    const Cuts cuts =
+        Cuts::of<Wire>(group, frames * (chunk.scatter ? group.worldSize : 1), maxWarps<Wire>());
+    Launch how = cuts.launch(group, stream);
+    how.sharedBytes = cuts.warps * sizeof(Room<Wire>);
     launch(streamedBagsKernel<Wire>, how, group, call, chunk, cuts, task);
   });
 }
 
 void loadStreamedBags() {
   const auto load = []<class Wire>(std::type_identity<Wire> /*type*/) {
-    preload(streamedBagsKernel<Wire>, maxWorkers<Wire>() * sizeof(Room<Wire>));
+    preload(streamedBagsKernel<Wire>, maxWarps<Wire>() * sizeof(Room<Wire>));
   };
   visitFloatWire(Codec::kNone, load);
   for (const Codec codec : kCodecs) {

@@ -1,6 +1,6 @@
 // An allreduce as a streamed two-shot: from one tensor to another.
 
-#include "fused/fused.h"
+#include "fused/epilogue.cuh"
 #include "fused/streamed.cuh"
 
 namespace car {
@@ -13,6 +13,14 @@ struct TensorEnds {
   __device__ const Reduction& reduction() const { return task.reduction; }
   __device__ static bool scatters() { return false; }
   __device__ static void keep(Wire& /*sum*/, uint32_t /*frame*/) {}
+
+  __device__ void expect(uint32_t frame) const {
+    const auto inLane =
+        static_cast<uint32_t>(elementBytes(task.reduction.dtype)) * (Wire::kElements / kWarp);
+    if (const uint32_t first = ((frame * kWarp) + laneInWarp()) * inLane; first < task.bytes) {
+      prefetchLine(task.input + first);
+    }
+  }
 
   __device__ Parcel send(uint32_t frame) const {
     return Wire::send({task.input, task.bytes}, task.reduction, frame);
@@ -31,10 +39,10 @@ __global__ __launch_bounds__(kMaxThreads,
                                                            const __grid_constant__ FusedTask task,
                                                            const __grid_constant__ Cuts cuts) {
   const TensorEnds<Wire> ends{task};
-  awaitEarlierKernels();
+  awaitEarlierKernels(group, task, cuts);
   Step step(group);
   streamRounds<Wire>(step, group, task.signature, cuts, ends);
-  step.finish({task.output, task.bytes}, task.reduction.dtype);
+  step.finish(poisonedBy(task), task.reduction.dtype);
 }
 
 template <class Visitor>
@@ -54,7 +62,7 @@ void streamedTwoShot(const Group& group, const FusedTask& task, Codec codec, Str
   visitWire(codec, task.reduction.dtype, [&]<class Wire>(std::type_identity<Wire> /*type*/) {
     const size_t frameBytes = Wire::kElements * elementBytes(task.reduction.dtype);
     const Cuts cuts = Cuts::of<Wire>(group, divideUp<uint32_t>(task.bytes, frameBytes));
-    launch(streamedTwoShotKernel<Wire>, streamedLaunch(group, cuts, stream), group, task, cuts);
+    launch(streamedTwoShotKernel<Wire>, cuts.launch(group, stream), group, task, cuts);
   });
 }
 

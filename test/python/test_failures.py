@@ -59,6 +59,19 @@ def test_ranks_that_disagree_all_raise(ctx, kind):
         expect_failure(comm, x, f"disagree.*{message}", **options)
 
 
+@needs_gpu
+@pytest.mark.parametrize("codec", ["none", "int8"])
+@pytest.mark.parametrize("stride", [1, 2])
+@on_ranks(2)
+def test_a_failure_fills_all_chunks_and_nothing_else(ctx, stride, codec):
+    count = 9_000_001 + ctx.rank
+    memory = torch.ones(stride * count + 8, device="cuda")
+    x = memory[4:-4:stride]
+    with connect(ctx, max_bytes=2**26, timeout=60) as comm:
+        expect_failure(comm, x, "disagree.*size=", codec=codec)
+    assert memory.isnan().sum() == count
+
+
 @on_ranks(2)
 def test_a_refused_rank_never_pairs_up_with_the_earlier_call(ctx):
     x = torch.ones(100, device=ctx.device)

@@ -71,6 +71,16 @@ def test_all_kernels(ctx):
             assert_all_equal(results, operator(**arguments, **options), f"{shape} {turn} {options}")
 
 
+@on_ranks(*WORLD_SIZES, timeout=300)
+def test_the_plain_kernels(ctx):
+    mylib.init(device="cpu")
+    for turn, shape in enumerate(SHAPES):
+        dtype = torch.float16 if turn % 2 else torch.bfloat16
+        weight = random(shape[-1:], dtype, turn)
+        arguments = arguments_for(ctx, shape, dtype, turn) | {"bias": None, "weight": weight}
+        assert_all_equal(norm(**stored(arguments)), norm(**arguments), f"{shape} {dtype}")
+
+
 @pytest.mark.parametrize("route", ["default", "host", "nccl"])
 @on_ranks(2, timeout=300)
 def test_routes_codecs_and_chunks(ctx, route):
