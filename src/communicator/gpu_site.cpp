@@ -233,7 +233,7 @@ std::string GpuSite::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
       loadStreamedTwoShot();
       loadPushMoves(group.worldSize);
       loadStreamedMoves();
-      loadPushEmbedding();
+      loadPushEmbedding(group.worldSize);
       loadFlaggedEmbedding();
       loadStreamedBags();
       fill(own.get(), 0, sizeof(Control));

@@ -1,4 +1,4 @@
-// The grids of kernels that take a step. All ranks choose the same.
+// The grids of kernels that take a step. Where blocks have flags, all ranks choose the same.
 #pragma once
 
 #include <algorithm>

@@ -37,7 +37,7 @@ struct BagChunk {
 void streamedBags(const Group& group, const LookupCall& call, const BagTask& task,
                   const BagChunk& chunk, Codec codec, Stream stream);
 
-void loadPushEmbedding();
+void loadPushEmbedding(int worldSize);
 void loadFlaggedEmbedding();
 void loadStreamedBags();
 

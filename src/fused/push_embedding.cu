@@ -7,6 +7,7 @@
 
 #include "compute/segments.cuh"
 #include "exchange/inspection.cuh"
+#include "fused/instances.cuh"
 #include "fused/lookup_kernels.h"
 #include "fused/push.cuh"
 
@@ -43,43 +44,59 @@ __device__ void compareCalls(Step& step, const Group& group, const LookupCall& c
     step.sendHeader(peer, ours, call.tiling.share * kVectorBytes);
     share = reinterpret_cast<uintptr_t>(step.receiveHeader(peer, ours)) / kVectorBytes;
   }
+  __syncwarp();
+  admitNextKernel();
   checkTiling(step, group, call.tiling, share);
 }
 
-// A row is cut into strips of `kBatch` vectors for each thread of a warp.
+// A row is cut into strips of `batch` vectors for each thread of a warp.
 struct Strips {
   static Strips of(const EmbeddingTask& task, uint32_t batch) {
     const auto vectors = static_cast<uint32_t>(task.table.row.bytes() / kVectorBytes);
     const uint32_t inRow = divideUp(vectors, batch * kWarp);
-    return {vectors, inRow, static_cast<uint32_t>(task.indices.count * inRow)};
+    return {vectors, inRow, static_cast<uint32_t>(task.indices.count * inRow),
+            divideUp<uint64_t>(uint64_t{1} << kInverseBits, inRow)};
   }
+
+  // A true division would delay the first load. This is exact while `count * inRow` fits in
+  // kInverseBits, as it does for all rows that fit in the slots.
+  __device__ uint32_t rowOf(uint32_t number) const { return number * inverse >> kInverseBits; }
+
+  static constexpr int kInverseBits = 32;
 
   uint32_t vectorsInRow;
   uint32_t inRow;
   uint32_t count;
+  uint64_t inverse;
 };
 
-// One thread's share of one.
-template <int kBatch>
-class Strip {
- public:
-  __device__ Strip(const EmbeddingTask& task, const Strips& strips, uint32_t number)
-      : index_(task.indices[number / strips.inRow]),
-        inRow_((number % strips.inRow * kBatch * kWarp) + laneInWarp()),
-        first_((number / strips.inRow * strips.vectorsInRow) + inRow_),
-        left_(static_cast<int>(strips.vectorsInRow - inRow_)) {}
+template <int kCapacity>
+constexpr int kLongBatch = kCapacity < kMaxPeers ? 8 : 4;
 
+// The hot case is a plain one: the table's rows are dense and aligned, and the grid has a thread
+// for each vector. Ranks need not agree on that, since a vector's slot is the same either way.
+template <int kCapacity, bool kPlain>
+constexpr int kBatchOf = kPlain ? 1 : kLongBatch<kCapacity>;
+
+// One thread's share of a strip.
+template <int kCapacity, bool kPlain>
+class Strip {
+  static constexpr int kBatch = kBatchOf<kCapacity, kPlain>;
+
+ public:
   using Values = Run<Vector, kBatch>;
+
+  __device__ Strip(const EmbeddingTask& task, const Strips& strips, uint32_t number)
+      : Strip(task, strips, number, strips.rowOf(number)) {}
 
   __device__ Values load(const Table& table) const {
     Values values{};
-    if (!table.owns(index_)) {
-      return values;
-    }
+    const bool owned = table.owns(index_);
     const auto* from = reinterpret_cast<const Vector*>(table.rowAt(index_)) + inRow_;
-    if (isAligned(from) && !table.isStrided()) [[likely]] {
-      forEach([&](int k, bool exists) { values[k] = exists ? from[k * kWarp] : Vector{}; });
-    } else {
+    if (kPlain || (isAligned(from) && !table.isStrided())) [[likely]] {
+      forEach(
+          [&](int k, bool exists) { values[k] = loadNowIf(exists && owned, from + (k * kWarp)); });
+    } else if (owned) {
       forEach([&](int k, bool exists) {
         values[k] = readRow(table, index_, (inRow_ + (k * kWarp)) * int64_t{kVectorBytes},
                             exists ? kVectorBytes : 0);
@@ -96,10 +113,10 @@ class Strip {
     step.stall(Point::kSend);
     forEach([&](int k, bool /*exists*/) { values[k] = neverEmpty(values[k]); });
 #pragma unroll
-    for (int rank = 0; rank < kMaxPeers; ++rank) {
-      Vector* to = slot(step, group, rank);
+    for (int turn = 0; turn < kCapacity - 1; ++turn) {
+      Vector* to = inSlots<kCapacity>(group.peerHeaps[turn], step, first_);
       forEach([&](int k, bool exists) {
-        storeRelaxedIf(exists && step.isPeer(rank), to + (k * kWarp), values[k]);
+        storeRelaxedIf(exists && hasPeerAt<kCapacity>(group, turn), to + (k * kWarp), values[k]);
       });
     }
     store(task, values);
@@ -110,30 +127,25 @@ class Strip {
     if (task.table.owns(index_)) {
       return;
     }
-    auto values = filledWith<kBatch>(missingRow(task));
-    if (task.table.contains(index_)) {
-      Vector* from = slot(step, group, group.rank);
-      const auto poll = [&] {
-        forEach(
-            [&](int k, bool exists) { values[k] = loadRelaxedOr(exists, from + (k * kWarp), {}); });
-        bool complete = true;
-        forEach([&](int k, bool /*exists*/) { complete &= !isEmpty(values[k]); });
-        return complete;
-      };
-      step.stall(Point::kRead);
-      if (!step.await(poll, [] { return kSomePeer; })) {
-        return;
-      }
-      step.stall(Point::kEmptying);
+    const bool sent = task.table.contains(index_);
+    Vector* from = inSlots<kCapacity>(group.ownHeap, step, first_);
+    Values values;
+    step.stall(Point::kRead);
+    receivePushed(step, [&](const auto& body) {
       forEach([&](int k, bool exists) {
-        storeRelaxedIf(exists && step.keeps(Guard::kEmptying), from + (k * kWarp),
-                       {kEmpty, kEmpty});
+        body(values[k], {sent && exists, kSomePeer, from + (k * kWarp), {}});
       });
-    }
-    store(task, values);
+    });
+    store(task, sent ? values : filledWith<kBatch>(missingRow(task)));
   }
 
  private:
+  __device__ Strip(const EmbeddingTask& task, const Strips& strips, uint32_t number, uint32_t token)
+      : index_(task.indices[token]),
+        inRow_(((number - (token * strips.inRow)) * kBatch * kWarp) + laneInWarp()),
+        first_((token * strips.vectorsInRow) + inRow_),
+        left_(static_cast<int>(strips.vectorsInRow - inRow_)) {}
+
   template <class Body>
   __device__ __forceinline__ void forEach(const Body& body) const {
 #pragma unroll
@@ -142,16 +154,9 @@ class Strip {
     }
   }
 
-  __device__ Vector* slot(const Step& step, const Group& group, int rank) const {
-    const size_t set = step.slotSet() * HeapMap::slotSetBytes(group.worldSize);
-    return reinterpret_cast<Vector*>(group.heaps[rank] + HeapMap::kSlots + set) + first_;
-  }
-
   __device__ void store(const EmbeddingTask& task, const Values& values) const {
     forEach([&](int k, bool exists) {
-      if (exists) {
-        reinterpret_cast<Vector*>(task.output)[first_ + (k * kWarp)] = values[k];
-      }
+      storeNowIf(exists, reinterpret_cast<Vector*>(task.output) + first_ + (k * kWarp), values[k]);
     });
   }
 
@@ -162,13 +167,18 @@ class Strip {
   int left_;
 };
 
-template <int kBatch>
-__global__ __launch_bounds__(kMaxThreads, kBatch == 1 ? 2 : 1) void pushEmbeddingKernel(
+template <int kCapacity, bool kPlain>
+__global__ __launch_bounds__(kMaxThreads, kPlain ? 2 : 1) void pushEmbeddingKernel(
     const __grid_constant__ Group group, const __grid_constant__ LookupCall call,
     const __grid_constant__ EmbeddingTask task, const __grid_constant__ Strips strips) {
   const LocalSpan output(call.output.data, static_cast<uint32_t>(call.output.bytes));
   const uint32_t warps = (threadsInGrid() - blockDim.x) / kWarp;
   const uint32_t warp = (threadInGrid() - blockDim.x) / kWarp;
+  const auto forEachLaterStrip = [&](const auto& body) {
+    for (uint32_t number = warp + warps; !kPlain && number < strips.count; number += warps) {
+      body(Strip<kCapacity, kPlain>(task, strips, number));
+    }
+  };
 
   awaitEarlierKernels(group, call, task, strips);
   // The first loads come before the step, so that the loads of both overlap.
@@ -181,25 +191,38 @@ __global__ __launch_bounds__(kMaxThreads, kBatch == 1 ? 2 : 1) void pushEmbeddin
     step.finish(output, task.dtype);
     return;
   }
-  const Strip<kBatch> first(task, strips, min(warp, strips.count - 1));
-  const auto values = first.load(task.table);
+  const Strip<kCapacity, kPlain> first(task, strips, min(warp, strips.count - 1));
   Step step(group);
+  const auto values = first.load(task.table);
   if (warp < strips.count) {
-    first.send(step, group, task, values);
     // All sends come first, so that no peer waits for a row while its owner waits for another.
-    for (uint32_t number = warp + warps; number < strips.count; number += warps) {
-      const Strip<kBatch> strip(task, strips, number);
-      strip.send(step, group, task, strip.load(task.table));
-    }
+    first.send(step, group, task, values);
+    forEachLaterStrip(
+        [&](const auto& strip) { strip.send(step, group, task, strip.load(task.table)); });
     first.receive(step, group, task);
-    for (uint32_t number = warp + warps; number < strips.count; number += warps) {
-      Strip<kBatch>(task, strips, number).receive(step, group, task);
-    }
+    forEachLaterStrip([&](const auto& strip) { strip.receive(step, group, task); });
   }
   step.finish(output, task.dtype);
 }
 
-constexpr int kLongBatch = 8;
+struct Instance {
+  template <bool kPlain>
+  static Instance of(int worldSize) {
+    return withCapacity(worldSize, []<int kCapacity>(Capacity<kCapacity> /*room*/) {
+      return Instance{pushEmbeddingKernel<kCapacity, kPlain>, kBatchOf<kCapacity, kPlain>};
+    });
+  }
+
+  void (*kernel)(Group, LookupCall, EmbeddingTask, Strips);
+  uint32_t batch;
+};
+
+bool isPlain(const Group& group, const EmbeddingTask& task) {
+  const Table& table = task.table;
+  return !table.isStrided() &&
+         (reinterpret_cast<uintptr_t>(table.data) | table.rowStride) % kVectorBytes == 0 &&
+         sparedBlocks(group, Strips::of(task, 1).count * kWarp) > 0;
+}
 
 }  // namespace
 
@@ -213,16 +236,16 @@ bool canPush(const EmbeddingTask& task) {
 
 void pushEmbedding(const Group& group, const LookupCall& call, const EmbeddingTask& task,
                    Stream stream) {
-  const uint32_t threads = Strips::of(task, 1).count * kWarp;
-  const int batch = sparedBlocks(group, threads) == 0 ? kLongBatch : 1;
-  const Strips strips = Strips::of(task, batch);
-  launch(batch == 1 ? pushEmbeddingKernel<1> : pushEmbeddingKernel<kLongBatch>,
-         spreadLaunch(group, strips.count * kWarp, stream, 1), group, call, task, strips);
+  const Instance instance = isPlain(group, task) ? Instance::of<true>(group.worldSize)
+                                                 : Instance::of<false>(group.worldSize);
+  const Strips strips = Strips::of(task, instance.batch);
+  launch(instance.kernel, spreadLaunch(group, strips.count * kWarp, stream, 1), group, call, task,
+         strips);
 }
 
-void loadPushEmbedding() {
-  preload(pushEmbeddingKernel<1>);
-  preload(pushEmbeddingKernel<kLongBatch>);
+void loadPushEmbedding(int worldSize) {
+  preload(Instance::of<true>(worldSize).kernel);
+  preload(Instance::of<false>(worldSize).kernel);
 }
 
 }  // namespace car

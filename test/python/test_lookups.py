@@ -124,6 +124,16 @@ def test_shards_may_be_empty_or_padded(ctx):
     assert_close(result, expected.view(2, 4, 4).mean(1))
 
 
+@on_ranks(*WORLD_SIZES)
+def test_wide_rows_where_ranks_differ_in_layout(ctx):
+    table = random((41, 2600), torch.bfloat16)
+    shard, begin = shard_of(ctx, table)
+    for turn, tokens in enumerate([1, 3, 8, 41, 300]):
+        indices = torch.randint(41, (tokens,), **seeded(turn))
+        given = stored_as(LAYOUTS[(turn + ctx.rank) % len(LAYOUTS)], shard, ctx.device)
+        assert_same_bits(embedding(given, indices, begin, 41), table[indices], f"{tokens} tokens")
+
+
 @on_ranks(2)
 def test_any_layout_of_any_argument(ctx):
     indices, offsets = make_bags(20, 41)
