@@ -15,7 +15,7 @@ CODECS = list(ERRORS)[1:]
 TARGETS = {"int8": 1.6, "int4": 2.5}
 SMALL = [16 * KIB, 256 * KIB]
 LARGE = [4 * MIB, 16 * MIB, 64 * MIB]
-CALLS_IN_GRAPH = {"host": 8, "nccl": 1, "p2p": 8}
+MOST_CALLS_IN_GRAPH = {"host": 8, "nccl": 1, "p2p": 200}
 
 
 def measure(context: Context, transport: str) -> dict[str, Any]:
@@ -37,7 +37,8 @@ def measure(context: Context, transport: str) -> dict[str, Any]:
             call = functools.partial(allreduce, x, **options)
             if not (call() - exact).norm() <= ERRORS[options.get("codec", "none")] * exact.norm():
                 raise RuntimeError(f"{name} gave a wrong sum for {size} bytes over {transport}")
-            contenders[name] = common.in_graph(call, CALLS_IN_GRAPH[transport])
+            count = min(common.calls_in_graph(size), MOST_CALLS_IN_GRAPH[transport])
+            contenders[name] = common.in_graph(call, count)
         times[size] = common.race(contenders)
     comm.check()
     return {"where": common.where(context), "times": times}
@@ -51,7 +52,7 @@ def main() -> None:
         with Ranks(world_size) as ranks:
             results = {
                 transport: ranks.run(measure, transport, timeout=common.TIMEOUT)[0]
-                for transport in CALLS_IN_GRAPH
+                for transport in MOST_CALLS_IN_GRAPH
             }
         print(f"W = {world_size}: {results['host']['where']}", flush=True)
         for transport, result in results.items():

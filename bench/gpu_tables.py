@@ -14,14 +14,18 @@ from tables import BATCHES, DIM, FORMATS, ROWS, TABLES, Shards, zipf_indices
 
 VOCABULARY, HIDDEN = 2**17, 4096
 TOKENS = [1, 4, 16, 64, 256]
-CALLS_IN_GRAPH = 20
+BAGS_IN_GRAPH = 20
 
 Row = tuple[str, float, float]
 """What was timed, our microseconds, and the peer's."""
 
 
 def race(
-    ours: Callable[[], Tensor], fill: Callable[[], object], partial: Tensor, multicast: bool
+    ours: Callable[[], Tensor],
+    fill: Callable[[], object],
+    partial: Tensor,
+    multicast: bool,
+    count: int,
 ) -> tuple[float, float]:
     """The peer calls `fill`, which writes `partial`, and then its best allreduce of that."""
 
@@ -36,7 +40,7 @@ def race(
     for call in calls.values():
         torch.testing.assert_close(ours().view(-1), call(), rtol=1e-4, atol=1e-4)
     calls["mylib"] = ours
-    times = common.race({name: common.in_graph(c, CALLS_IN_GRAPH) for name, c in calls.items()})
+    times = common.race({name: common.in_graph(c, count) for name, c in calls.items()})
     return times.pop("mylib"), min(times.values())
 
 
@@ -59,7 +63,8 @@ def embeddings(context: Context) -> list[Row]:
         partial = memory[: tokens * HIDDEN].view(tokens, HIDDEN).detach()
         ours = functools.partial(torch.ops.mylib.car_embedding, shard, indices, begin, VOCABULARY)
         fill = functools.partial(mask_and_gather, shard, indices, begin, partial)
-        rows.append((f"{tokens} tokens", *race(ours, fill, partial, multicast)))
+        count = common.calls_in_graph(partial.nbytes)
+        rows.append((f"{tokens} tokens", *race(ours, fill, partial, multicast, count)))
     return rows
 
 
@@ -72,7 +77,7 @@ def bags(context: Context) -> list[Row]:
             indices = zipf_indices(batch).to(context.device)
             partial = memory[: batch * TABLES * DIM].view(batch, -1)
             fill = functools.partial(side_by_side, shards.torchs_lookups(indices), partial)
-            times = race(shards.our_lookup(indices), fill, partial, multicast)
+            times = race(shards.our_lookup(indices), fill, partial, multicast, BAGS_IN_GRAPH)
             rows.append((f"{format}, batch {batch}", *times))
     return rows
 
