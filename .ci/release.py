@@ -82,11 +82,14 @@ class Environment:
         pip = self.python, "-m", "pip", "--quiet", "--disable-pip-version-check"
         call(*pip, "install", *arguments, cwd=self.folder, **variables)
 
+    def run(self, command: str) -> None:
+        call(self.python, "-I", "-m", "mylib", command, cwd=self.folder)
+
     def run_demo(self, source: str | Path, **variables: str) -> None:
         say(f"installing {source}")
         self.install("--force-reinstall", "--no-deps", source, **variables)
-        for command in ("demo", "doctor"):
-            call(self.python, "-I", "-m", "mylib", command, cwd=self.folder)
+        self.run("demo")
+        self.run("doctor")
 
 
 def check() -> None:
@@ -104,8 +107,11 @@ def check() -> None:
         if "mylib needs torch 2.11 or later" not in error:
             sys.exit(f"release: an older torch gets no clear message:\n{error}")
         for torch in (OLDEST_TORCH, "torch"):
-            newest = Environment(folder, torch, f"{wheel}[demo]")
-            newest.run_demo(wheel)
+            newest = Environment(folder, torch, str(wheel))
+            # Before the extra, whose packages would hide a missing dependency.
+            newest.run("doctor")
+            newest.install(f"{wheel}[demo]")
+            newest.run("demo")
         # One architecture shows as much, in a quarter of the time.
         variables = {"CMAKE_ARGS": cmake_arguments()}
         if not shutil.which("nvidia-smi"):
