@@ -13,9 +13,9 @@ from mylib.testing import Context
 
 KIB, MIB = 2**10, 2**20
 ROUNDS = 7
-_OUR_NAME, _WRONG_SUM = "mylib", "gave a wrong sum"
-OUR_WRONG_SUM = f"{_OUR_NAME} {_WRONG_SUM}"
-"""How `verify` starts its error for `our_allreduce`."""
+_OUR_NAME, DISTRIBUTED, _WRONG_SUM = "mylib", "torch.distributed", "gave a wrong sum"
+WRONG_SUMS_ON_OUR_ROUTES = [f"{name} {_WRONG_SUM}" for name in (_OUR_NAME, DISTRIBUTED)]
+"""How `verify` starts its error for `our_allreduce`, and for NCCL, which that may take too."""
 
 Name = TypeVar("Name")
 

@@ -17,6 +17,7 @@ from mylib import __main__, _timing
 from mylib._health import links, machine, operators, running, stress
 from mylib._health.report import Report
 from mylib.testing import on_ranks
+from reference import needs_gpu
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
@@ -71,15 +72,15 @@ def test_a_stale_result_on_one_rank_is_a_problem(ctx):
             assert bool(re.search(what, report.text())) == (ctx.rank == 1)
 
 
-@pytest.mark.parametrize("library", ["mylib", "torch.distributed"])
-def test_a_wrong_sum_in_the_timing_is_a_problem_only_if_it_is_ours(library):
+@pytest.mark.parametrize("library", ["mylib", "torch.distributed", "symm_mem's two_shot"])
+def test_a_wrong_sum_in_the_timing_is_a_problem_unless_it_is_symm_mems(library):
     with pytest.raises(RuntimeError) as wrong:
         _timing.verify(library, torch.zeros(1), torch.ones(1))
     work = running._Work({}, argparse.Namespace(), deadline=0)
     work._report.check = running.TIMES
     work.fail(f"failed: {wrong.value}")
     (finding,) = work.conclude().findings
-    assert finding.severity == ("problem" if library == "mylib" else "warning")
+    assert finding.severity == ("warning" if "symm_mem" in library else "problem")
 
 
 def test_the_doctor_under_torchrun_names_a_rank_that_fails(tmp_path):
@@ -106,9 +107,26 @@ def test_the_doctor_under_torchrun_names_a_rank_that_fails(tmp_path):
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
     assert "on rank 1, the check of more failed: a fault" in problems_in(report)
-    assert (report["findings"][0]["check"], report["complete"]) == ("machine", False)
-    assert "missing.json cannot be read" in report["findings"][0]["what"]
+    (tuning,) = (each for each in report["findings"] if "missing.json cannot be" in each["what"])
+    assert (tuning["check"], report["complete"]) == ("machine", False)
     assert report["facts"]["Writes between ranks"]["To rank 1"] == "verified from 2 of 2 ranks"
+
+
+@needs_gpu
+def test_under_torchrun_a_rank_takes_a_gpu_and_names_those_left_out(tmp_path):
+    (script := tmp_path / "two.py").write_text(
+        "import sys\n"
+        "from mylib import __main__\n"
+        "from mylib.testing import _placement\n"
+        "_placement.gpus = lambda: 2\n"
+        "sys.exit(__main__.main())\n"
+    )
+    doctor = [*TORCHRUN[:-1], "--nproc-per-node=1", script, "doctor", "--json"]
+    done = subprocess.run(doctor, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert "cuda:0" in report["facts"]["Ranks"]["Rank 0"]
+    assert any("only 1 of 2 GPUs" in each["what"] for each in report["findings"])
 
 
 def test_the_doctor_ends_although_a_peer_never_comes():
@@ -123,12 +141,12 @@ def test_the_doctor_ends_although_a_peer_never_comes():
     assert f"torch {torch.__version__}" in done.stdout
 
 
-def examined(folder, monkeypatch, script):
+def examined(folder, monkeypatch, script, gpus=0):
     (tool := folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     machine.examine(report := Report())
     return report
 
@@ -142,6 +160,18 @@ def test_gpus_that_torch_does_not_see_are_a_problem(tmp_path, monkeypatch):
     assert "lists 2 GPUs, and torch sees none" in report.text()
     assert report.facts["Software"]["Driver"] == "535.1"
     assert report.facts["Topology, by nvidia-smi topo -m"] == {"GPU0": "X NV18", "GPU1": "NV18 X"}
+
+
+@pytest.mark.parametrize(
+    ("driver", "cuda", "warns"),
+    [("535.1", "13.0", True), ("535.1", "12.8", False), ("580.2", "13.0", False)],
+)
+def test_an_old_driver_is_named_although_torch_counts_its_gpus(
+    tmp_path, monkeypatch, driver, cuda, warns
+):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    script = f"echo '0, Abacus, 1 MiB, 00:00.0, Default, Disabled, {driver}'"
+    assert ("install driver 580" in examined(tmp_path, monkeypatch, script, 1).text()) == warns
 
 
 def test_a_failing_nvidia_smi_is_a_problem_only_beside_a_gpu(tmp_path, monkeypatch):
@@ -160,7 +190,9 @@ def test_each_pair_is_tried_alone(ctx):
     def init(name, transport, **options):
         if name == "0 and 2":
             raise RuntimeError("a write was lost")
-        return real(name=name, **options)
+        return real(
+            name=name, transport=transport if ctx.device.type == "cuda" else "auto", **options
+        )
 
     with mock.patch.object(mylib, "init", init):
         links._try_peer_memory(ctx, report := Report())

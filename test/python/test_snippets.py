@@ -12,7 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import mylib
-from mylib import __main__
+from mylib import __main__, _tuning
 from mylib.testing import Ranks
 
 ROOT = Path(__file__).parents[2]
@@ -73,6 +73,12 @@ def test_every_python_snippet(tmp_path):
     with Ranks(2) as ranks:
         counts = ranks.run(run_snippets, tmp_path)[0]
     assert counts == {page: count for page in PAGES if (count := len(snippets(page, "python")))}
+
+
+def test_the_tuning_file_reads(tmp_path):
+    (path := tmp_path / "tuning.json").write_text(*snippets("tuning.md", "json"))
+    (group,) = _tuning.read(path)
+    assert group.hardware == "8 x NVIDIA H100 80GB HBM3, peer memory"
 
 
 def test_every_command_is_known():

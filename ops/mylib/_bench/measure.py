@@ -100,9 +100,9 @@ def _of_distributed(group: dist.ProcessGroup, x: Tensor, expected: Tensor) -> Ca
     given = x.clone()
     call = functools.partial(dist.all_reduce, given, group=group)
     call()
-    _timing.verify("torch.distributed", given, expected)
+    _timing.verify(_timing.DISTRIBUTED, given, expected)
     given.zero_()
-    return {("torch.distributed", dist.get_backend(group)): call}
+    return {(_timing.DISTRIBUTED, dist.get_backend(group)): call}
 
 
 def _symmetric_memory(

@@ -7,14 +7,12 @@ from pathlib import Path
 
 from mylib import _commands, _stored, _timing
 from mylib._health import links, running
-from mylib._health.operators import check_operators
+from mylib._health.operators import check_operators, sizes_for
 from mylib._health.report import Report, check_is_report
 from mylib._health.stress import check_under_stress
 from mylib._soak.rounds import soak
-from mylib._timing import KIB, MIB
 from mylib.testing import Context
 
-_TIMED_SIZES = [8 * KIB, 128 * KIB, MIB, 8 * MIB, 64 * MIB]
 # For all that --seconds does not cover, on a slow machine.
 _SPARE_SECONDS = 900
 
@@ -84,8 +82,7 @@ def check_random_calls(context: Context, options: argparse.Namespace) -> Report:
 def take_times(context: Context, options: argparse.Namespace) -> Report:
     from mylib._bench import measure
 
-    on_gpu = context.device.type == "cuda"
-    sizes = _TIMED_SIZES if on_gpu else _TIMED_SIZES[:3]
+    sizes = sizes_for(context)
     run = measure.measure(context, measure.Settings(tuning=options.tuning), sizes)
     report, section = Report(), "Microseconds for a bfloat16 sum"
     report.note(section, "Method", "; ".join(run.notes))

@@ -19,6 +19,7 @@ _TOOL_SECONDS = 20
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 # NCCL has buffers there for GPUs without peer access.
 _LEAST_SHARED_MEMORY = 1024 * MIB
+_DRIVER_FOR_CUDA_13 = 580
 _VARIABLES = re.compile(r"MYLIB_|NCCL_|CUDA_|PYTORCH_(CUDA_)?ALLOC_CONF$")
 
 
@@ -66,9 +67,15 @@ def _examine_gpus(report: Report) -> None:
     if listed and not visible and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         report.problem(
             f"nvidia-smi lists {len(listed)} GPUs, and torch sees none",
-            "Check CUDA_VISIBLE_DEVICES, and that the driver is 580 or later."
+            f"Check CUDA_VISIBLE_DEVICES, and that the driver is {_DRIVER_FOR_CUDA_13} or later."
             if torch.version.cuda
             else "This torch is for the CPU only. Install one for CUDA.",
+        )
+    if listed and visible and _is_too_old(driver):
+        # torch counts GPUs that it cannot use. A forward-compatibility package may make up for it.
+        report.warn(
+            f"driver {driver} is too old for CUDA 13, which this torch is built for",
+            f"If the ranks cannot start, install driver {_DRIVER_FOR_CUDA_13} or later.",
         )
     if visible and not private.has_cuda():
         report.problem(
@@ -82,6 +89,11 @@ def _examine_gpus(report: Report) -> None:
                 f"/dev/shm has {free // MIB} MiB free, which may be too little for NCCL",
                 "Give the container more, as with `docker run --shm-size=1g`.",
             )
+
+
+def _is_too_old(driver: str) -> bool:
+    major, cuda = driver.partition(".")[0], torch.version.cuda or ""
+    return cuda.startswith("13.") and major.isdigit() and int(major) < _DRIVER_FOR_CUDA_13
 
 
 def has_exclusive_gpu(report: Report) -> bool:

@@ -1,4 +1,4 @@
-"""Each operator once, against plain torch. The soak adds other sizes, dtypes and options."""
+"""Each operator against plain torch. The soak adds other sizes, dtypes and options."""
 
 import argparse
 from collections.abc import Iterator
@@ -6,10 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from mylib import _timing
 from mylib._health.report import REPORT_A_BUG, Report
 from mylib._native import public
+from mylib._timing import KIB, MIB
 from mylib.testing import Context
 
+_SIZES = [8 * KIB, 128 * KIB, MIB, 8 * MIB, 64 * MIB]
 _WIDTH = 256
 _EPS = 1e-5
 
@@ -23,7 +26,7 @@ def check_operators(context: Context, options: argparse.Namespace) -> Report:
     shape = context.world_size, 4 * context.world_size, _WIDTH
     # Whole numbers, whose sums are exact in any order.
     xs = torch.randint(-8, 9, shape, generator=generator).float().to(context.device)
-    for outcomes in (_sums, _lookups, _moves, _messages):
+    for outcomes in (_sums, _sums_by_size, _lookups, _moves, _messages):
         for name, result, expected, tolerance in outcomes(context, xs):
             context.comm.check()
             right = result.shape == expected.shape and torch.allclose(
@@ -52,6 +55,23 @@ def _sums(context: Context, xs: Tensor) -> Outcomes:
     codes = public.car_encode(x / 3, "bf16")
     yield "car_encode", codes, (x / 3).bfloat16().view(-1).view(torch.uint8), 0
     yield "car_decode", public.car_decode(codes, "bf16", x.shape), (x / 3).bfloat16().float(), 0
+
+
+def sizes_for(context: Context) -> list[int]:
+    return _SIZES if context.device.type == "cuda" else _SIZES[:3]
+
+
+def _sums_by_size(context: Context, xs: Tensor) -> Outcomes:
+    """Between them they take every route, eagerly and in a graph."""
+    for size in sizes_for(context):
+        x, total = _timing.make_input(context, size)
+        yield "car_allreduce", public.car_allreduce(x), total, 0
+        if x.is_cuda:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = public.car_allreduce(x)
+            x.neg_()
+            graph.replay()
+            yield "car_allreduce", result, -total, 0
 
 
 def _lookups(context: Context, xs: Tensor) -> Outcomes:

@@ -24,7 +24,8 @@ from mylib.testing import Context, Ranks, _placement
 Check = Callable[[Context, argparse.Namespace], Report]
 
 TIMES = "times"
-"""The check that runs other libraries too. Their faults say nothing against the machine."""
+"""The check that runs other libraries too. Their faults say nothing against the machine, and
+mylib's own calls have passed the check of operators by then."""
 
 _REMEDY = "See docs/failures.md for the message. NCCL_DEBUG=INFO and MYLIB_LOG=info tell more."
 _FAILURE_KEY = "mylib/failure of a check"
@@ -129,7 +130,8 @@ class _Work:
     def fail(self, how: str) -> None:
         report = self._report
         report.complete, what = False, f"the check of {report.check} {how}"
-        if report.check == TIMES and _timing.OUR_WRONG_SUM not in how:
+        is_wrong_sum = any(error in how for error in _timing.WRONG_SUMS_ON_OUR_ROUTES)
+        if report.check == TIMES and not is_wrong_sum:
             report.warn(what, "`python -m mylib bench` repeats it.")
             return
         report.problem(what, _REMEDY)
@@ -177,6 +179,12 @@ class _Work:
             # A connection of its own, since the group's may be held by a wait.
             self._store = _torch_private.store_of_world().clone()
             try:
+                used, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _placement.gpus()
+                if context.device.type == "cuda" and used < gpus:
+                    self._report.warn(
+                        f"only {used} of {gpus} GPUs were checked",
+                        "Pass --nproc-per-node gpu to torchrun.",
+                    )
                 self._share_machines()
                 self._each_check(lambda check: _commands.gathered(check(context, self._options)))
             except Exception as error:

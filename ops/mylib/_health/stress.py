@@ -25,6 +25,7 @@ from mylib.testing import Context
 _SIZES = [2 * KIB, 96 * KIB, 512 * KIB, 4 * MIB]
 # Exact in any dtype, and more of them than there are sets of slots.
 _FACTORS = [1, -1, 2, -2, 0.5]
+_ROW = 128
 _TURNS_BETWEEN_LOOKS = 8
 _TRAFFIC_BYTES = 64 * MIB
 
@@ -78,6 +79,16 @@ def _patterns(context: Context, stack: contextlib.ExitStack) -> Iterator[_Patter
         others = (dataclasses.replace(context, rank=rank) for rank in range(context.world_size))
         whole = torch.cat([_timing.make_input(other, size, x.dtype)[0] for other in others])
         yield _Pattern("allgather", comm, gather, x, whole)
+        table = whole.view(-1, _ROW)
+        indices = torch.arange(0, len(table), context.world_size, device=x.device)
+        lookup = functools.partial(_look_up, context, indices)
+        yield _Pattern("embedding", comm, lookup, x, table[indices])
+
+
+def _look_up(context: Context, indices: Tensor, x: Tensor, group_name: str) -> Tensor:
+    shard = x.view(-1, _ROW)
+    first, rows = context.rank * len(shard), context.world_size * len(shard)
+    return public.car_embedding(shard, indices, first, rows, group_name=group_name)
 
 
 def _run(context: Context, pattern: _Pattern, seconds: float) -> tuple[int, int]:
