@@ -9,6 +9,7 @@
 namespace car {
 
 inline constexpr int kMinThreads = 128;
+inline constexpr uint32_t kMaxWarps = kMaxThreads / kWarp;
 
 /// A step ends with a thread for each copy of its number, so `least` is kMaxBlocks or more.
 struct BlockSizes {

@@ -5,6 +5,7 @@
 //    not know who the owner is.
 // Block 0 meanwhile exchanges the headers, and so ends the wait for a row that no rank will send.
 
+#include "compute/divisor.cuh"
 #include "compute/segments.cuh"
 #include "exchange/inspection.cuh"
 #include "fused/instances.cuh"
@@ -55,19 +56,14 @@ struct Strips {
     const auto vectors = static_cast<uint32_t>(task.table.row.bytes() / kVectorBytes);
     const uint32_t inRow = divideUp(vectors, batch * kWarp);
     return {vectors, inRow, static_cast<uint32_t>(task.indices.count * inRow),
-            divideUp<uint64_t>(uint64_t{1} << kInverseBits, inRow)};
+            Divisor<uint64_t>(inRow)};
   }
-
-  // A true division would delay the first load. This is exact while `count * inRow` fits in
-  // kInverseBits, as it does for all rows that fit in the slots.
-  __device__ uint32_t rowOf(uint32_t number) const { return number * inverse >> kInverseBits; }
-
-  static constexpr int kInverseBits = 32;
 
   uint32_t vectorsInRow;
   uint32_t inRow;
   uint32_t count;
-  uint64_t inverse;
+  /// Wide enough for all rows that fit in the slots.
+  Divisor<uint64_t> byInRow;
 };
 
 template <int kCapacity>
@@ -87,7 +83,7 @@ class Strip {
   using Values = Run<Vector, kBatch>;
 
   __device__ Strip(const EmbeddingTask& task, const Strips& strips, uint32_t number)
-      : Strip(task, strips, number, strips.rowOf(number)) {}
+      : Strip(task, strips, number, strips.byInRow.divide(number)) {}
 
   __device__ Values load(const Table& table) const {
     Values values{};

@@ -7,25 +7,18 @@
 
 #include <algorithm>
 
+#include "compute/divisor.cuh"
 #include "compute/norm_lanes.cuh"
 #include "compute/walk.cuh"
 #include "exchange/step.cuh"
 
 namespace car {
 
-inline constexpr uint32_t kMaxWarps = kMaxThreads / kWarp;
-
 /// As many as `readBoard` adds in the right order.
 inline constexpr uint32_t kMaxSegments = 4 * kWarp;
 
-/// Divides numbers up to kMaxBlocks. A true division would delay a small call's first load.
-struct SmallDivisor {
-  explicit SmallDivisor(uint32_t divisor) : inverse(divideUp(1U << 16, divisor)) {}
-
-  __device__ uint32_t divide(uint32_t number) const { return number * inverse >> 16; }
-
-  uint32_t inverse;
-};
+/// For numbers up to kMaxBlocks.
+using SmallDivisor = Divisor<uint32_t>;
 
 struct RowGrid {
   static bool fits(const Group& group, int64_t vectors) {

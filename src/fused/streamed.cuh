@@ -27,12 +27,10 @@
 
 namespace car {
 
-inline constexpr uint32_t kMaxStreamedWarps = kMaxThreads / kWarp;
-
 /// How a message's frames are shared out among the rounds, the blocks and their warps.
 struct Cuts {
   template <class Wire>
-  static Cuts of(const Group& group, uint32_t frames, uint32_t maxWarps = kMaxStreamedWarps) {
+  static Cuts of(const Group& group, uint32_t frames, uint32_t maxWarps = kMaxWarps) {
     constexpr uint32_t kBlocksOnHost = 32;
     const uint32_t slice = larger(divideUp<uint32_t>(frames, group.worldSize), 1U);
     const uint32_t part =

@@ -158,7 +158,7 @@ decltype(auto) visitFloatWire(Codec codec, const Visitor& visitor) {
 template <class Wire>
 constexpr uint32_t maxWarps() {
   constexpr size_t kLeft = (97 * kKiB) - sizeof(SomeTables) - Wire::kSharedBytes;
-  return smaller<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxStreamedWarps);
+  return smaller<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxWarps);
 }
 
 }  // namespace
