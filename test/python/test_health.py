@@ -107,7 +107,8 @@ def test_the_doctor_under_torchrun_names_a_rank_that_fails(tmp_path):
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
     assert "on rank 1, the check of more failed: a fault" in problems_in(report)
-    (tuning,) = (each for each in report["findings"] if "missing.json cannot be" in each["what"])
+    unread = "missing.json cannot be read"
+    (tuning,) = (each for each in report["findings"] if unread in each["what"])
     assert (tuning["check"], report["complete"]) == ("machine", False)
     assert report["facts"]["Writes between ranks"]["To rank 1"] == "verified from 2 of 2 ranks"
 
