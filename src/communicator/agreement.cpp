@@ -9,7 +9,7 @@ namespace car {
 namespace {
 
 // Rises with every change to what ranks send each other, in set-up or in calls.
-constexpr int kProtocolVersion = 8;
+constexpr int kProtocolVersion = 9;
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 

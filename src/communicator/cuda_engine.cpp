@@ -115,7 +115,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     setCounts(stream, [&](Stream on) {
       for (int peer = 0; peer < site_.group.worldSize; ++peer) {
         for (const Operator kind : {Operator::kSend, Operator::kRecv}) {
-          setWord(&site_.countsOf(kind, peer)->refusals, refused.countOf(kind, peer), on);
+          setWord(&site_.countsOf(kind, peer)->refusals, refused.of(kind, peer).word, on);
         }
       }
     });

@@ -230,11 +230,13 @@ Rearrangement checkedBroadcast(const TensorView& tensor, int root, Member self) 
 
 void countRefusal(RefusedMessages& refused, std::optional<int> dst, std::optional<int> src,
                   Member self) {
-  const auto count = [&](std::vector<uint64_t>& counts, std::optional<int> peer) {
+  const auto count = [&](std::vector<ChannelRefusals>& counts, std::optional<int> peer) {
     counts.resize(self.worldSize);
     for (int rank = 0; peer && rank < self.worldSize; ++rank) {
       const bool unknown = *peer < 0 || *peer >= self.worldSize || *peer == self.rank;
-      counts[rank] += rank != self.rank && (unknown || rank == *peer) ? 1 : 0;
+      if (unknown || rank == *peer) {
+        counts[rank].count(!unknown);
+      }
     }
   };
   count(refused.sends, dst);

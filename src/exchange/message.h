@@ -2,8 +2,8 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
+#include "exchange/refusals.h"
 #include "format/layout.h"
 #include "plan/signature.h"
 
@@ -21,17 +21,6 @@ inline AddressedSpec matchOf(AddressedSpec spec, int rank) {
   spec.rank = rank;
   return spec;
 }
-
-/// How many of each this rank has been refused, by peer. Both are empty until one is.
-struct RefusedMessages {
-  uint64_t countOf(Operator kind, int peer) const {
-    const std::vector<uint64_t>& counts = kind == Operator::kSend ? sends : receives;
-    return counts.empty() ? 0 : counts[peer];
-  }
-
-  std::vector<uint64_t> sends;
-  std::vector<uint64_t> receives;
-};
 
 /// A call has one of them, or both.
 struct Messages {

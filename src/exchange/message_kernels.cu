@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "exchange/refusals.h"
 #include "exchange/step.cuh"
 
 namespace car {
@@ -69,11 +70,13 @@ class End {
   __device__ uint64_t seedFor(const Signature& send) const {
     const Signature call = step_.signedWithRefusals(send);
     uint64_t seed = mixed(0, end_.counts->messages);
-    for (const uint64_t word : {call.options, call.count, call.refusals, end_.counts->refusals}) {
+    for (const uint64_t word : {call.options, call.count, call.refusals, refusals().addressed()}) {
       seed = mixed(seed, word);
     }
     return seed;
   }
+
+  __device__ ChannelRefusals refusals() const { return {end_.counts->refusals}; }
 
   __device__ uint16_t tag() const { return end_.counts->messages; }
 
@@ -104,12 +107,13 @@ class End {
     Signature ours = step_.signedWithRefusals(end_.ours);
     Signature theirs{envelope[0].low >> kTagBits, envelope[0].high >> kTagBits,
                      envelope[1].low >> kTagBits};
-    if (ours.refusals == theirs.refusals) {
-      ours.refusals = end_.counts->refusals;
-      theirs.refusals = envelope[1].high >> kTagBits;
-    }
+    const ChannelRefusals theirRefusals{envelope[1].high >> kTagBits};
     if (!(theirs == Signature{end_.theirs.options, end_.theirs.count, ours.refusals})) {
       blame(group_, step_.number(), Cause::kMismatch, end_.peer, 0, ours, theirs);
+    } else if (!refusals().canEqual(theirRefusals)) {
+      ours.refusals = refusals().addressed();
+      theirs.refusals = theirRefusals.addressed();
+      blame(group_, step_.number(), Cause::kLostMessage, end_.peer, 0, ours, theirs);
     }
   }
 

@@ -31,7 +31,7 @@ struct ShmChannels::Channel {
   alignas(64) std::atomic<uint64_t> taken;
   alignas(64) Signature calls[kSlots];
   /// The sender's count for this channel.
-  uint64_t refusals[kSlots];
+  ChannelRefusals refusals[kSlots];
 };
 
 struct ShmChannels::End {
@@ -109,7 +109,7 @@ bool ShmChannels::post(End& end) {
   const auto [begin, count] = end.range();
   compute_.pack(end.message->tensor, begin, count, end.channel->slot(end.next, slotBytes_));
   end.channel->calls[end.next % kSlots] = end.call;
-  end.channel->refusals[end.next % kSlots] = refused_.countOf(Operator::kSend, end.peer());
+  end.channel->refusals[end.next % kSlots] = refused_.of(Operator::kSend, end.peer());
   end.channel->posted = ++end.next;
   ring(end.peer());
   return true;
@@ -126,10 +126,10 @@ bool ShmChannels::take(End& end) {
     desks_.disagree(end.peer(), end.call, theirs);
   }
   // The counts of all calls may be equal by chance, since ranks differ in the messages they have.
-  const uint64_t ours = refused_.countOf(Operator::kRecv, end.peer());
-  if (const uint64_t theirs = end.channel->refusals[end.next % kSlots]; theirs != ours) {
-    desks_.disagree(end.peer(), {end.call.options, end.call.count, ours},
-                    {expected.options, expected.count, theirs});
+  const ChannelRefusals ours = refused_.of(Operator::kRecv, end.peer());
+  if (const auto theirs = end.channel->refusals[end.next % kSlots]; !ours.canEqual(theirs)) {
+    desks_.disagree(end.peer(), {end.call.options, end.call.count, ours.addressed()},
+                    {expected.options, expected.count, theirs.addressed()}, Cause::kLostMessage);
   }
   const auto [begin, count] = end.range();
   compute_.unpack(end.channel->slot(end.next, slotBytes_), end.message->tensor, begin, count);

@@ -106,9 +106,9 @@ void Desks::throwIfPeerIsLost(int peer, uint64_t step, Seconds waited,
   }
 }
 
-void Desks::disagree(int peer, const Signature& ours, const Signature& theirs) {
+void Desks::disagree(int peer, const Signature& ours, const Signature& theirs, Cause cause) {
   throwIfPeerFailed(peer, step());
-  Failure mismatch = blame(Cause::kMismatch, peer);
+  Failure mismatch = blame(cause, peer);
   mismatch.ours = ours;
   mismatch.theirs = theirs;
   fail(mismatch);

@@ -55,7 +55,8 @@ class Desks {
   void throwIfPeerIsLost(int peer, uint64_t step, Seconds waited,
                          const std::function<bool()>& isAwaited);
 
-  [[noreturn]] void disagree(int peer, const Signature& ours, const Signature& theirs);
+  [[noreturn]] void disagree(int peer, const Signature& ours, const Signature& theirs,
+                             Cause cause = Cause::kMismatch);
 
   /// Fails this rank, and the peers that wait for it. Any thread may call it.
   void stop(const std::string& reason);

@@ -52,6 +52,11 @@ std::string describe(const Failure& failure) {
     case Cause::kUnreceived:
       return "ranks disagree: one sent a message before this collective, and its peer has not "
              "received it; put both ends of a message on the same side of a collective";
+    case Cause::kLostMessage:
+      return concat("ranks disagree on which call this is: of the earlier messages that went this ",
+                    "way between them, rank ", failure.reporter, " has had ", failure.ours.refusals,
+                    " refused for bad arguments, rank ", failure.peer, " has had ",
+                    failure.theirs.refusals);
     case Cause::kStopped:
       break;
   }

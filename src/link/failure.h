@@ -27,6 +27,8 @@ enum class Cause : uint8_t {
   kOtherMessage,
   /// A collective began between a send and its receive.
   kUnreceived,
+  /// The two ends of a message have had different numbers of messages between them refused.
+  kLostMessage,
 };
 
 /// In place of a peer, for a wait that cannot tell whom it is waiting for.
@@ -43,7 +45,7 @@ struct Failure {
   uint64_t peer;
   /// With kTimeout and kGone.
   uint64_t waitedMs;
-  /// With kMismatch: the reporter's call and the peer's.
+  /// With kMismatch and kLostMessage: the reporter's call and the peer's.
   Signature ours;
   Signature theirs;
 };

@@ -164,6 +164,19 @@ def test_refusals_of_other_messages_do_not_cancel_out(ctx):
     assert "disagree on which call" in error_of(comm, lambda: [send, recv_][ctx.rank](x, other))
 
 
+@on_ranks(2, 3)
+def test_a_message_follows_one_that_all_ranks_were_refused(ctx):
+    x = torch.full((2,), 1.0 + ctx.rank, device=ctx.device)
+    for refused in (send, recv_, send):
+        with pytest.raises(ValueError, match="99"):
+            refused(x, 99)
+        if ctx.rank < 2:
+            [send, recv_][ctx.rank](x, 1 - ctx.rank)
+            assert x.tolist() == [1, 1]
+            x += ctx.rank
+    ctx.comm.check()
+
+
 def weighted_by_peer(x, rank):
     if rank == 0:
         send(x, 1)
