@@ -1,26 +1,96 @@
 #include "link/bootstrap.h"
 
 #include <sstream>
+#include <utility>
 
 #include "format/text.h"
 #include "link/message.h"
+#include "link/posix.h"
 
 namespace car {
+namespace {
+
+std::string counterOf(int rank) {
+  return concat("car/attempts/", rank);
+}
+
+std::string prefixOf(int attempt) {
+  return concat("car/", attempt, "/");
+}
+
+int64_t numberIn(const std::optional<std::string>& value) {
+  int64_t number = 0;
+  std::istringstream(value.value_or("0")) >> number;
+  return number;
+}
+
+int64_t millisecondsOf(std::chrono::system_clock::time_point time) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(time.time_since_epoch()).count();
+}
+
+}  // namespace
 
 Bootstrap::Bootstrap(Store& store, int rank, int worldSize, Patience patience)
     : store_(store), rank_(rank), worldSize_(worldSize), patience_(std::move(patience)) {
-  const std::string counter = concat("car/attempts/", rank);
-  int attempt = 0;
-  std::istringstream(store.get(counter).value_or("0")) >> attempt;
-  do {
-    prefix_ = concat("car/", ++attempt, "/");
-    // A rank that joins a group anew also skips those that began without it.
-  } while (store.get(prefix_ + "expired") || store.get(key("all")));
+  auto last = static_cast<int>(numberIn(store.get(counterOf(rank))));
+  prefix_ = prefixOf(last);
+  // An attempt is left undecided only by a process that died in it.
+  if (last > 0 && isUndecided()) {
+    if (rank == 0) {
+      store.set(prefix_ + "superseded", "yes");
+    } else {
+      --last;
+    }
+  }
   try {
-    store.set(counter, std::to_string(attempt));
+    enterAttemptAfter(last);
   } catch (const std::exception& error) {
     abandon(error.what());
     throw;
+  }
+}
+
+bool Bootstrap::isUndecided() const {
+  return !store_.get(key("all")) && !store_.get(prefix_ + "abandoned");
+}
+
+// An attempt that began without this rank is over, and so is one that an earlier job gave up.
+bool Bootstrap::isOver() const {
+  if (store_.get(key("all")) || store_.get(prefix_ + "expired") ||
+      store_.get(prefix_ + "superseded")) {
+    return true;
+  }
+  const auto abandonedAt = store_.get(prefix_ + "abandoned-at");
+  return abandonedAt && numberIn(abandonedAt) < millisecondsOf(Process::startOfSelf());
+}
+
+void Bootstrap::enterAttemptAfter(int attempt) {
+  attempt_ = attempt;
+  do {
+    prefix_ = prefixOf(++attempt_);
+  } while (isOver());
+  store_.set(counterOf(rank_), std::to_string(attempt_));
+}
+
+// Posts this rank's first value, and returns once rank 0 has those of all ranks.
+void Bootstrap::join(const std::string& mine) {
+  awaitingArrivals_ = true;
+  bool posted = false;
+  for (Wait wait(patience_); !store_.get(key("all")); wait.pause()) {
+    if (store_.get(prefix_ + "superseded")) {
+      enterAttemptAfter(attempt_);
+      posted = false;
+    }
+    if (!posted && store_.get(key("0"))) {
+      // If this fails, the ranks that are still to come must fail too, and not skip the attempt.
+      awaitingArrivals_ = false;
+      store_.set(key(std::to_string(rank_)), mine);
+      awaitingArrivals_ = posted = true;
+    }
+    if (const auto reason = store_.get(prefix_ + "abandoned"); reason && !store_.get(key("all"))) {
+      throw Error(*reason);
+    }
+    throwIfExpired(wait, 0);
   }
 }
 
@@ -30,6 +100,7 @@ Bootstrap Bootstrap::subgroup(const std::string& name, int rank, int worldSize) 
   part.worldSize_ = worldSize;
   part.prefix_ += name + "/";
   part.round_ = 0;
+  part.hasJoined_ = true;
   part.isGone_ = nullptr;
   return part;
 }
@@ -53,6 +124,14 @@ std::string Bootstrap::whoIsMissing(int author) {
   return concat("rank ", author);
 }
 
+void Bootstrap::throwIfExpired(Wait& wait, int author) {
+  if (wait.expired()) {
+    throw Error(concat(
+        "timed out after ", patience_.timeout.count(), " s waiting for ", whoIsMissing(author),
+        round_ == 0 ? " to join set-up; every rank must take part" : " during set-up"));
+  }
+}
+
 std::string Bootstrap::await(const std::string& name, int author) {
   awaitingArrivals_ = round_ == 0;
   for (Wait wait(patience_);; wait.pause()) {
@@ -65,17 +144,17 @@ std::string Bootstrap::await(const std::string& name, int author) {
     if (gone) {
       throw Error(concat("rank ", author, " exited during set-up"));
     }
-    if (wait.expired()) {
-      throw Error(concat(
-          "timed out after ", patience_.timeout.count(), " s waiting for ", whoIsMissing(author),
-          round_ == 0 ? " to join set-up; every rank must take part" : " during set-up"));
-    }
+    throwIfExpired(wait, author);
   }
 }
 
 // Rank 0 collects and republishes, so the store's load grows with the ranks, not their square.
 std::vector<std::string> Bootstrap::allGather(const std::string& mine) {
-  store_.set(key(std::to_string(rank_)), mine);
+  if (rank_ != 0 && !std::exchange(hasJoined_, true)) {
+    join(mine);
+  } else {
+    store_.set(key(std::to_string(rank_)), mine);
+  }
   if (rank_ == 0) {
     MessageWriter all;
     for (int peer = 0; peer < worldSize_; ++peer) {
@@ -123,6 +202,8 @@ void Bootstrap::abandon(const std::string& reason) noexcept {
       if (awaitingArrivals_) {
         store_.set(prefix_ + "expired", "yes");
       }
+      store_.set(prefix_ + "abandoned-at",
+                 std::to_string(millisecondsOf(std::chrono::system_clock::now())));
       store_.set(prefix_ + "abandoned", concat("rank ", rank_, " gave up: ", reason));
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)

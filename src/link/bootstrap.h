@@ -17,8 +17,14 @@ class Unavailable : public Error {
   using Error::Error;
 };
 
-/// A rank's n-th Bootstrap on a store pairs with its peers' n-th. One that a peer gave up while it
-/// waited for ranks to arrive is skipped by those who come later, so that a retry can succeed.
+/// A rank's n-th Bootstrap on a store pairs with its peers' n-th. These are called attempts. One
+/// that a peer gave up while it waited for ranks to arrive is skipped by those who come later, so
+/// that a retry can succeed.
+///
+/// The store may also hold what dead processes left, as after a restart by torchrun. Rank 0 never
+/// enters an attempt twice, and the others post nothing in an attempt before rank 0 has. So rank 0
+/// reads only values of ranks that started with it. A rank that waits in the attempt of a dead rank
+/// 0 moves on when the new rank 0 marks that attempt as superseded.
 class Bootstrap {
  public:
   Bootstrap(Store& store, int rank, int worldSize, Patience patience);
@@ -48,7 +54,12 @@ class Bootstrap {
   void finish();
 
  private:
+  bool isUndecided() const;
+  bool isOver() const;
+  void enterAttemptAfter(int attempt);
+  void join(const std::string& mine);
   std::string key(const std::string& name) const;
+  void throwIfExpired(Wait& wait, int author);
   std::string await(const std::string& name, int author);
   std::string whoIsMissing(int author);
   void throwIfAbandoned();
@@ -57,8 +68,10 @@ class Bootstrap {
   int rank_;
   int worldSize_;
   Patience patience_;
+  int attempt_ = 0;
   std::string prefix_;
   int round_ = 0;
+  bool hasJoined_ = false;
   bool awaitingArrivals_ = false;
   std::function<bool(int)> isGone_;
 };

@@ -6,8 +6,10 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 #include <system_error>
 #include <vector>
 
@@ -54,6 +56,24 @@ Process Process::self() {
   const bool known = !boot.empty() && !space.empty() &&
                      std::filesystem::read_symlink("/proc/self", ignored) == concat(getpid());
   return {known ? std::hash<std::string>()(boot + space) : 0, getpid()};
+}
+
+std::chrono::system_clock::time_point Process::startOfSelf() {
+  constexpr int kFieldsAfterName = 20;
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status);
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  std::string skipped;
+  for (int field = 1; field < kFieldsAfterName; ++field) {
+    fields >> skipped;
+  }
+  int64_t ticksAfterBoot = 0;
+  fields >> ticksAfterBoot;
+  const auto now = std::chrono::system_clock::now();
+  timespec uptime{};
+  clock_gettime(CLOCK_BOOTTIME, &uptime);
+  return now - std::chrono::seconds(uptime.tv_sec) - std::chrono::nanoseconds(uptime.tv_nsec) +
+         std::chrono::milliseconds(ticksAfterBoot * 1000 / sysconf(_SC_CLK_TCK));
 }
 
 bool Process::hasExited() const {

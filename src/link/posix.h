@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <utility>
@@ -47,6 +48,9 @@ std::string processorName();
 /// A process, as others on its host know it.
 struct Process {
   static Process self();
+
+  /// When this process began, to within a tick of the kernel's clock, and never later than that.
+  static std::chrono::system_clock::time_point startOfSelf();
 
   /// False too where that cannot be told: on another host, or in another PID namespace.
   bool hasExited() const;
