@@ -5,10 +5,11 @@ import contextlib
 import math
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,9 @@ import mylib
 from mylib.testing import Context, Ranks, _placement
 
 Result = TypeVar("Result")
+
+# A measurement holds at least so many tensors of its size on each rank.
+_TENSORS_HELD = 5
 
 
 class UsageError(Exception):
@@ -96,6 +100,36 @@ def on_all_ranks(
         return result if context.rank == 0 else None
     with Ranks(options.world_size, env={**(env or {}), "MYLIB_TUNING": ""}) as ranks:
         return ranks.run(function, options, timeout=math.inf)[0]
+
+
+def measure_on_all_ranks(
+    function: Callable[[Context, argparse.Namespace], Result],
+    options: argparse.Namespace,
+    env: Mapping[str, str] | None = None,
+) -> Result | None:
+    """As `on_all_ranks`, but first refuses `options.sizes` that the ranks' memory cannot hold."""
+    options.measure = function
+    result = on_all_ranks(_measure_if_it_fits, options, env)
+    if isinstance(result, UsageError):
+        raise result
+    return result
+
+
+def _measure_if_it_fits(context: Context, options: argparse.Namespace) -> Any:
+    """Returns the refusal, because raising it in a rank would print a traceback for each."""
+    if context.device.type == "cuda":
+        card = torch.cuda.get_device_properties(context.device)
+        owner, memory = str(card.uuid), card.total_memory
+    else:
+        owner = socket.gethostname()
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    largest = min(gathered(memory // gathered(owner).count(owner) // _TENSORS_HELD))
+    if max(options.sizes) > largest:
+        return UsageError(
+            f"--max-size must be under {largest // 2**20}M here, as each rank holds "
+            f"{_TENSORS_HELD} tensors of that size in {context.device.type} memory"
+        )
+    return options.measure(context, options)
 
 
 def gathered(own: Result) -> list[Result]:

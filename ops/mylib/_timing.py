@@ -1,6 +1,7 @@
 """Times calls on all ranks, in rounds that alternate between contenders."""
 
 import functools
+import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -21,7 +22,12 @@ Name = TypeVar("Name")
 
 
 def race(contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
-    """Each contender returns a time. Gives the median over the rounds, of the slowest rank's."""
+    """Gives the median of each contender's `rounds`."""
+    return {name: statistics.median(times) for name, times in rounds(contenders).items()}
+
+
+def rounds(contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, list[float]]:
+    """Each contender returns a time. Gives the slowest rank's time in each round."""
     times = torch.empty(ROUNDS + 1, len(contenders), dtype=torch.float64)
     for row in times:
         for column, measure in enumerate(contenders.values()):
@@ -29,7 +35,7 @@ def race(contenders: Mapping[Name, Callable[[], float]]) -> dict[Name, float]:
             row[column] = measure()
     dist.all_reduce(times, dist.ReduceOp.MAX)
     # The first round only warms up.
-    return dict(zip(contenders, times[1:].median(dim=0).values.tolist(), strict=True))
+    return dict(zip(contenders, times[1:].t().tolist(), strict=True))
 
 
 def for_seconds(seconds: float) -> Iterator[None]:
@@ -102,14 +108,16 @@ def make_input(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """This rank's `size` bytes, and the sum over the ranks, which is exact in any order."""
     most = max(1, min(15, 256 // context.world_size))
-    count = size // dtype.itemsize
+    count, period = size // dtype.itemsize, 1009
 
     def of(rank: int) -> torch.Tensor:
         # The same on every kind of GPU, which random numbers are not.
-        places = torch.arange(count, device=context.device) * (2 * rank + 1) + size
-        return (places % 1009 % (2 * most + 1) - most).to(dtype)
+        places = torch.arange(period, device=context.device) * (2 * rank + 1) + size
+        return (places % period % (2 * most + 1) - most).to(dtype)
 
-    return of(context.rank), sum(map(of, range(1, context.world_size)), of(0))
+    total = sum(map(of, range(1, context.world_size)), of(0))
+    repeats = -(-count // period)
+    return of(context.rank).repeat(repeats)[:count], total.repeat(repeats)[:count]
 
 
 def verify(name: str, result: torch.Tensor, expected: torch.Tensor) -> None:

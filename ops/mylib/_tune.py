@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import dataclasses
+import math
+import statistics
 from collections.abc import Callable, Iterable
 
 import torch
@@ -30,6 +32,23 @@ class Measured:
     """Microseconds, by size and kernel."""
     is_left_to_nccl: bool
     """The largest size, without a tuning."""
+    rounds: dict[int, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
+    """The times of which `times` has the medians."""
+
+    def beats(self, size: int, winner: str, loser: str) -> bool:
+        """Whether the difference is more than noise. One disturbed round of the winner is excused.
+
+        Two kernels that are equally fast pass by chance once in 400 tries.
+        """
+        times, rounds = self.times[size], self.rounds.get(size)
+        if _MARGIN * times[winner] >= times[loser]:
+            return False
+        return rounds is None or sorted(rounds[winner])[-2] < min(rounds[loser])
+
+    def unbeaten(self, size: int) -> list[str]:
+        """The custom kernels that no other one beats."""
+        custom = [kernel for kernel in self.times[size] if kernel != _NCCL]
+        return [kernel for kernel in custom if not any(self.beats(size, k, kernel) for k in custom)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +72,7 @@ def main(options: argparse.Namespace) -> int:
         raise _commands.UsageError(f"{error}; repair it, or move it away") from None
     doubling = _commands.doubling_sizes(_SMALLEST, options)
     options.sizes = sorted({*doubling, *(size * 3 // 2 for size in doubling[:-1])})
-    if (measured := _commands.on_all_ranks(_on_rank, options)) is None:
+    if (measured := _commands.measure_on_all_ranks(_on_rank, options)) is None:
         return 0
     if not measured.times:
         raise _commands.UsageError(f"{measured.hardware} has no custom kernels to choose from")
@@ -90,6 +109,7 @@ def measure(
 ) -> Measured:
     """Collective. `sizes` rise."""
     times: dict[int, dict[str, float]] = {}
+    rounds: dict[int, dict[str, list[float]]] = {}
     with contextlib.ExitStack() as stack, torch.inference_mode():
         comms = {
             kernel: stack.enter_context(connect(context, kernel, transport))
@@ -107,13 +127,15 @@ def measure(
                 for kernel, comm in comms.items()
                 if kernel in (_NCCL, comm.explain(x).kernel)
             }
-            found = times[size] = _timing.race(timers)
+            rounds[size] = _timing.rounds(timers)
+            found = times[size] = {k: statistics.median(each) for k, each in rounds[size].items()}
             if found.get("pull_one_shot", 0) > _HOPELESS * found["pull_two_shot"]:
                 del comms["pull_one_shot"]
         for comm in comms.values():
             comm.check()
         is_left = untuned.explain(x).route == _NCCL
-    return Measured(context.device.type, untuned.hardware, _timing.where(context), times, is_left)
+    where = _timing.where(context)
+    return Measured(context.device.type, untuned.hardware, where, times, is_left, rounds)
 
 
 def _verified(
@@ -123,16 +145,27 @@ def _verified(
     return _timing.our_allreduce(comm, given, expected, _NCCL if kernel == _NCCL else "auto")
 
 
+def _ranges_of(measured: Measured) -> list[tuple[int, str]]:
+    """As few ranges as leave no size to a beaten kernel, so that noise makes no crossover."""
+    runs: list[tuple[list[int], list[str]]] = []
+    for size in measured.times:
+        unbeaten = measured.unbeaten(size)
+        if runs and (common := [kernel for kernel in runs[-1][1] if kernel in unbeaten]):
+            runs[-1] = ([*runs[-1][0], size], common)
+        else:
+            runs.append(([size], unbeaten))
+
+    def fastest(sizes: list[int], kernels: list[str]) -> str:
+        return min(kernels, key=lambda k: sum(math.log(measured.times[size][k]) for size in sizes))
+
+    return [(sizes[-1], fastest(sizes, kernels)) for sizes, kernels in runs]
+
+
 def tuning_of(measured: Measured) -> _tuning.Tuning:
-    ranges: list[tuple[int, str]] = []
-    max_bytes = 0
+    ranges, max_bytes = _ranges_of(measured), 0
     for size, found in measured.times.items():
-        custom = {kernel: time for kernel, time in found.items() if kernel != _NCCL}
-        best = min(custom, key=custom.__getitem__)
-        if ranges and custom.get(ranges[-1][1], float("inf")) <= _MARGIN * custom[best]:
-            best = ranges.pop()[1]
-        ranges.append((size, best))
-        if custom[best] <= _MARGIN * found.get(_NCCL, float("inf")):
+        best = min(measured.unbeaten(size), key=found.__getitem__)
+        if _NCCL not in found or not measured.beats(size, _NCCL, best):
             max_bytes = size
     # Nothing is known of larger sizes, so the default stands unless it was found wrong.
     is_news = max_bytes < max(measured.times) or measured.is_left_to_nccl

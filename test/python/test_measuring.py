@@ -73,6 +73,14 @@ def test_bench_on_gpus(inputs, capsys):
     ]
 
 
+@pytest.mark.parametrize("name", ["bench", "tune"])
+def test_an_impossible_size_gets_one_line(name, tmp_path, capsys):
+    output = ["--output", tmp_path / "tuning.json"] * (name == "tune")
+    assert command(name, "--max-size", "4096G", *output) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: --max-size must be under ")
+
+
 @on_ranks(2)
 def test_a_backend_that_one_rank_lacks_is_left_out(ctx):
     with mock.patch("torch.distributed.is_backend_available", return_value=ctx.rank == 0):

@@ -2,7 +2,9 @@
 
 import json
 import os
+import random
 import re
+import statistics
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -93,6 +95,41 @@ def test_winners_become_ranges():
     for is_left_to_nccl, max_bytes in [(False, None), (True, 3)]:
         measured = _tune.Measured("cuda", "any", "", times, is_left_to_nccl)
         assert _tune.tuning_of(measured).max_bytes == max_bytes
+
+
+def measured_with_noise(seed, times_at):
+    """Each round takes up to a third longer, and one in twenty takes several times as long."""
+    noise = random.Random(seed)
+
+    def disturbed(time):
+        return time * noise.uniform(1, 1.33) * (5 if noise.random() < 0.05 else 1)
+
+    rounds = {
+        size: {kernel: [disturbed(time) for _ in range(7)] for kernel, time in times.items()}
+        for size, times in times_at.items()
+    }
+    medians = {
+        size: {kernel: statistics.median(each) for kernel, each in found.items()}
+        for size, found in rounds.items()
+    }
+    return _tune.Measured("cuda", "any", "", medians, False, rounds)
+
+
+def test_noise_makes_no_crossover():
+    equal = dict.fromkeys(["pull_one_shot", "pull_two_shot", "nccl"], 5.0)
+    tunings = [
+        _tune.tuning_of(measured_with_noise(seed, dict.fromkeys(range(1, 21), equal)))
+        for seed in range(100)
+    ]
+    assert sum(len(each.ranges) > 1 or each.max_bytes is not None for each in tunings) <= 2
+
+
+def test_a_real_crossover_shows_through_noise():
+    times = {size: {"pull_one_shot": 2.0**size, "pull_two_shot": 45.0} for size in range(1, 11)}
+    for seed in range(20):
+        first, second = _tune.tuning_of(measured_with_noise(seed, times)).ranges
+        assert first in [(5, "pull_one_shot"), (6, "pull_one_shot")]
+        assert second == (10, "pull_two_shot")
 
 
 def write(ctx, folder, ranges, hardware=None, max_bytes=None):

@@ -59,7 +59,7 @@ def main(options: argparse.Namespace) -> int:
         raise _commands.UsageError(error) from None
     if run is None:
         options.sizes = _commands.doubling_sizes(options.min_size, options)
-        run = _commands.on_all_ranks(measure.on_rank, options, symmetric.ENVIRONMENT)
+        run = _commands.measure_on_all_ranks(measure.on_rank, options, symmetric.ENVIRONMENT)
     if run is None:
         return 0
     print(results.table(run))
