@@ -50,4 +50,8 @@ void throwIndexError(const char* message) {
   throwTorchError("_ZTIN3c1010IndexErrorE", message);
 }
 
+void throwNotImplementedError(const char* message) {
+  throwTorchError("_ZTIN3c1019NotImplementedErrorE", message);
+}
+
 }  // namespace mylib

@@ -5,11 +5,14 @@
 
 #include <stdexcept>
 
+#include "car/errors.h"
+
 namespace mylib {
 
 /// Each throws what torch turns into that Python error, unless this torch lacks it.
 void throwValueError(const char* message);
 void throwIndexError(const char* message);
+void throwNotImplementedError(const char* message);
 
 template <void (*kBody)(StableIValue*)>
 void kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
@@ -20,6 +23,9 @@ void kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
     throw;
   } catch (const std::out_of_range& error) {
     throwIndexError(error.what());
+    throw;
+  } catch (const car::Unsupported& error) {
+    throwNotImplementedError(error.what());
     throw;
   }
 }

@@ -12,6 +12,13 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The group cannot have a communicator on that device, as CPU ranks that share no memory cannot.
+/// Set-up throws it on all ranks together.
+class Unsupported : public Error {
+ public:
+  using Error::Error;
+};
+
 /// `Options::interrupted` ended a wait.
 class Interrupted : public Error {
  public:

@@ -1,7 +1,9 @@
-"""Lends a torch store to the C++ set-up."""
+"""Lends a torch store to the C++ set-up, and finds unused room in one."""
 
 import ctypes
+import secrets
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -15,6 +17,58 @@ _Get = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.POINTER(ctypes.c
 # As ops/control.cpp has them.
 _MISSING, _FAILED, _INTERRUPTED = -1, -2, -3
 _GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.002
+
+
+def fresh(store: dist.Store, rank: int, size: int, seconds: float, purpose: str) -> dist.Store:
+    """Collective. A part of `store` without any key that earlier processes or groups have left.
+
+    Torchrun keeps its store when it restarts the ranks. So rank 0 draws a random prefix, and gives
+    it to each peer in answer to a random question. No answer that was left over fits that.
+    """
+    deadline = Deadline(seconds, purpose)
+    drawn = secrets.token_hex(8)
+    if rank != 0:
+        store.set(f"question/{rank}", drawn)
+        while not (answer := _value(store, f"answer/{rank}")).startswith(drawn):
+            deadline.pause(0)
+        prefix = answer.removeprefix(drawn)
+        store.set(f"{prefix}/joined/{rank}", "yes")
+        return dist.PrefixStore(prefix, store)
+    awaited = dict.fromkeys(range(1, size), "")
+    while awaited:
+        for peer, answered in list(awaited.items()):
+            # A peer that has joined may already be asking for its next prefix, so this comes first.
+            question = _value(store, f"question/{peer}")
+            if store.check([f"{drawn}/joined/{peer}"]):
+                del awaited[peer]
+            elif question != answered:
+                store.set(f"answer/{peer}", question + drawn)
+                awaited[peer] = question
+        if awaited:
+            deadline.pause(min(awaited))
+    return dist.PrefixStore(drawn, store)
+
+
+def _value(store: dist.Store, key: str) -> str:
+    return bytes(store.get(key)).decode() if store.check([key]) else ""
+
+
+class Deadline:
+    """For polling a store. Unlike the store's own waits, that lets Ctrl-C through."""
+
+    def __init__(self, seconds: float, purpose: str) -> None:
+        self._seconds, self._purpose = seconds, purpose
+        self._start = time.monotonic()
+
+    def pause(self, awaited: int) -> None:
+        waited = time.monotonic() - self._start
+        if waited > self._seconds:
+            raise dist.DistStoreError(
+                f"timed out after {self._seconds:g} s waiting for rank {awaited} {self._purpose}"
+            )
+        # Long waits poll less often, so that many ranks do not swamp the store.
+        time.sleep(min(max(_POLL_SECONDS, waited / 20), 0.1))
 
 
 class StoreBridge:

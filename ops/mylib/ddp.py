@@ -6,13 +6,15 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from mylib import _backend, _codec, _feedback
-from mylib._backend import calls
+from mylib._backend.reduction import Reduction
+from mylib._backend.work import in_turn
 
 __all__ = ["CodecState", "codec_hook"]
 
@@ -27,17 +29,25 @@ class CodecState:
     Args:
         codec: "bf16", "fp8", "int8", "int6" or "int4".
         error_feedback: Adds what the codec has lost to the next step's gradients. It takes a
-            float32 copy of the parameters.
+            float32 copy of the parameters. A step with a non-finite gradient clears it.
+        scaler: The run's gradient scaler. Error feedback then follows changes of the loss scale.
     """
 
     def __init__(
-        self, model: DistributedDataParallel, codec: str = "int8", *, error_feedback: bool = True
+        self,
+        model: DistributedDataParallel,
+        codec: str = "int8",
+        *,
+        error_feedback: bool = True,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         if not isinstance(model, DistributedDataParallel):
             raise ValueError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
         _codec.check_codec(codec)
         if not isinstance(error_feedback, bool):
             raise ValueError(f"error_feedback must be a bool, not {error_feedback!r}")
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise ValueError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}")
         parameters = {
             name: parameter
             for name, parameter in model.module.named_parameters()
@@ -49,7 +59,9 @@ class CodecState:
         self._key = f"rank{rank}"
         self._channel = _backend.channel_of(model.process_group, model.device.type)
         self._channel.require(model.device, "mylib.ddp.codec_hook")
-        self._residuals = _feedback.Residuals(parameters) if error_feedback else None
+        self._residuals = (
+            _feedback.Residuals(parameters, model.device, scaler) if error_feedback else None
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's residuals, not copied. Each rank has its own, under a key of its own."""
@@ -96,13 +108,14 @@ def codec_hook(state: CodecState, bucket: dist.GradBucket) -> Future[Tensor]:
     channel, gradients = state._channel, bucket.buffer()
     channel.require(gradients.device, "mylib.ddp.codec_hook")
     inputs = [gradients]
+    checks = [] if state._residuals is None else [state._residuals.enter(bucket)]
     if gradients.is_sparse:
-        call = calls.allreduce(channel, gradients, calls.Reduction("avg"))
+        call = channel.operators.allreduce(gradients, Reduction("avg"))
     elif state._residuals is None:
-        call = calls.allreduce(channel, gradients, calls.Reduction("avg", state._codec))
+        call = channel.operators.allreduce(gradients, Reduction("avg", state._codec))
     else:
         residual = state._residuals.of_bucket(bucket)
         call = functools.partial(_feedback.average, channel, gradients, residual, state._codec)
         inputs.append(residual)
-    work = channel.issue("mylib::codec_hook", call, [gradients], inputs, asynchronous=True)
+    work = channel.issue("mylib::codec_hook", in_turn([call, *checks]), [gradients], inputs, True)
     return work._plain_future().then(lambda done: done.value()[0])

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from mylib import _backend, _codec, _torch_distributed
 from mylib._backend import calls
+from mylib._backend.reduction import reductions
 
 __all__ = ["set_codec"]
 
@@ -43,7 +44,7 @@ def set_codec(model: nn.Module, codec: str) -> None:
 
 class _Reducer:
     def __init__(self, codec: str) -> None:
-        self._reduction = calls.reductions(codec)
+        self._reduction = reductions(codec)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -58,11 +59,12 @@ class _Reducer:
     ) -> dist.Work | None:
         """The first of `tensors` is the output."""
         device = tensors[0].device
-        if (how := self._reduction(op, tensors[0])) is None:
+        how = self._reduction(op, tensors[0])
+        if how.refusal or not how.has_operator:
             raise NotImplementedError(f"mylib.fsdp cannot reduce {tensors[0].dtype} with {op}")
         channel = _backend.channel_of(group, device.type)
         channel.require(device, "mylib.fsdp's reduction")
-        call = prepare(channel, *tensors, how)
+        call = prepare(channel.operators, *tensors, how)
         work = channel.issue("mylib::fsdp", call, tensors[:1], tensors, async_op)
         return work if async_op else None
 

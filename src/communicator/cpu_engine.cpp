@@ -138,7 +138,7 @@ class CpuEngine final : public Engine {
 
 std::shared_ptr<Engine> makeCpuEngine(Bootstrap& bootstrap, Agreement agreement) {
   if (!agreement.neighbours) {
-    throw Unavailable("a CPU communicator needs shared memory between all its ranks, but " +
+    throw Unsupported("a CPU communicator needs shared memory between all its ranks, but " +
                       agreement.topology.whyNoPeerMemory +
                       "; use torch.distributed's gloo backend for this group");
   }

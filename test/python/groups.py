@@ -28,6 +28,15 @@ def group_of(backend, ranks=None, **options):
         dist.destroy_process_group(group)
 
 
+def world_of(ctx, backend, folder, **options):
+    """Replaces the world, so it is for ranks that run one function and then end."""
+    dist.destroy_process_group()
+    store = dist.FileStore(str(folder / f"store-{backend}"), ctx.world_size)
+    dist.init_process_group(
+        backend, store=store, rank=ctx.rank, world_size=ctx.world_size, **options
+    )
+
+
 def set_up(ctx, group):
     """A group's first call on a GPU also makes one of NCCL's, to connect the fallback."""
     dist.all_reduce(torch.zeros(4, device=ctx.device), group=group)

@@ -305,6 +305,9 @@ def test_bad_arguments(ctx):
             "must be torch.float64": lambda: dist.reduce_scatter_tensor(
                 x[:2].double(), x, group=group
             ),
+            "whose first size 2 ranks can't share": lambda: dist.all_to_all_single(
+                x.new_empty(3, 2), x.new_empty(3, 2), group=group
+            ),
             "input_split_sizes": lambda: dist.all_to_all_single(
                 x.clone(), x, [2, 2], [1, 2], group
             ),
@@ -313,8 +316,6 @@ def test_bad_arguments(ctx):
                 call()
         dist.all_reduce(x, group=group)
         assert x.tolist() == [2] * 4
-        with pytest.raises(NotImplementedError, match="split_group"):
-            group.split_group([0])
     with pytest.raises(RuntimeError, match="destroyed"):
         group.allreduce([x])
     with pytest.raises(ValueError, match=r"pg_options must be a mylib\.BackendOptions"):

@@ -324,3 +324,24 @@ def test_reduce_overhead(ctx):
             assert_same_bits(h, reference.reduce(xs) + residual)
     assert operators() == [NORM]
     assert calls_of(ctx.comm) - before < 8, "the later calls should have been replays"
+
+
+def in_a_fake_world(ctx):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=8)
+    x, weight = (reference.random(shape).to(ctx.device) for shape in [(2, WIDTH), (WIDTH,)])
+
+    def block(x):
+        return rmsnorm(summed(x, dist.group.WORLD) + x, weight)
+
+    with enabled():
+        torch.testing.assert_close(torch.compile(block, fullgraph=True)(x), block(x))
+        (entry,) = mylib.compiler.report()
+    assert (entry.operator, entry.reason) == (None, 'the group has the "fake" backend')
+
+
+def test_a_world_with_the_fake_backend_keeps_its_calls():
+    with Ranks(1) as ranks:
+        ranks.run(in_a_fake_world, timeout=TIMEOUT)

@@ -98,6 +98,67 @@ def test_an_overflow_shows_and_does_not_last(ctx):
             torch.testing.assert_close(result, sum(xs) / 2, atol=6, rtol=0)
 
 
+@pytest.mark.parametrize("spoiled", [0, len(SHAPES) - 1])
+@on_ranks(2)
+def test_an_overflow_in_one_bucket_clears_the_residuals_of_all(ctx, spoiled):
+    model, state = hooked(ctx, None, Probe(SHAPES))
+    for seed in range(2):
+        step(ctx, model, seed)
+    gradients = [reference.random(shape).to(ctx.device) for shape in SHAPES]
+    if ctx.rank == 1:
+        gradients[spoiled].view(-1)[0] = torch.nan
+    model(*gradients).backward()
+    assert not any(residual.any() for residual in residuals(ctx, state).values())
+    step(ctx, model, 2)
+    assert all(residual.any() for residual in residuals(ctx, state).values())
+
+
+@on_ranks(2)
+def test_the_step_after_one_that_the_scaler_skips_is_right(ctx):
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 64), nn.Linear(64, 8)).to(ctx.device)
+    model, _ = hooked(ctx, None, copy.deepcopy(whole), "int8")
+    scaler = torch.amp.GradScaler(ctx.device.type, init_scale=2.0**10)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for seed, factor in enumerate([1, 1, 1 + 29 * ctx.rank, 1]):
+        xs = [x.to(ctx.device) for x in reference.inputs(ctx, (16, 32), seed=seed)]
+        xs = [x / x.std() for x in xs]
+        optimizer.zero_grad()
+        with torch.autocast(ctx.device.type, torch.float16):
+            loss = model(xs[ctx.rank] * factor).float().square().sum(1).mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2.0**9
+    whole(torch.cat(xs)).square().sum(1).mean().backward()
+    for ours, exact in zip(model.parameters(), whole.parameters(), strict=True):
+        assert (ours.grad - exact.grad).norm() < 0.03 * exact.grad.norm()
+
+
+@on_ranks(2)
+def test_with_a_scaler_the_residuals_follow_the_loss_scale(ctx):
+    """Scales are powers of two, so a scaled run has exactly the bits of an unscaled one."""
+
+    def run(scaler, steps, saved=None):
+        model, state = hooked(ctx, None, Probe([(100,)]), scaler=scaler)
+        if saved is not None:
+            state.load_state_dict(saved)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for seed in steps:
+            optimizer.zero_grad()
+            x = reference.inputs(ctx, (100,), seed=seed)[ctx.rank].to(ctx.device)
+            scaler.scale(model(x)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model.module.weights[0].grad, state.state_dict()
+
+    expected, _ = run(torch.amp.GradScaler(ctx.device.type, enabled=False), range(5))
+    growing = torch.amp.GradScaler(ctx.device.type, init_scale=4, growth_interval=1)
+    _, saved = run(growing, range(3))
+    assert torch.equal(run(growing, range(3, 5), saved)[0], expected)
+    assert growing.get_scale() == 4 * 2**5
+
+
 @on_ranks(2)
 def test_sparse_gradients_go_whole(ctx):
     with group_of("car") as group:
@@ -183,6 +244,8 @@ def test_bad_arguments(ctx):
             CodecState(model.module)
         with pytest.raises(ValueError, match="codec 'none'"):
             CodecState(model, "none")
+        with pytest.raises(ValueError, match=r"scaler must be a torch\.amp\.GradScaler"):
+            CodecState(model, scaler=2.0)
         other = DistributedDataParallel(Probe([(2,)]).to(ctx.device), process_group=group)
         other.register_comm_hook(state, codec_hook)
         with pytest.raises(ValueError, match="another model"):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import time
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import mylib
 import reference
 import reference_codec
-from groups import group_of, operators_run, profiled_group, usual_backend
+from groups import group_of, operators_run, profiled_group, usual_backend, world_of
 from mylib.testing import Ranks, on_ranks
 
 
@@ -120,6 +121,20 @@ def ddp_with_uneven_inputs(ctx, group):
     return [parameter.detach() for parameter in model.parameters()]
 
 
+def ddp_that_counts_the_ranks_still_training(ctx, group):
+    """Only DDP's C++ holds the work of that count by the time of the backward."""
+    model = DistributedDataParallel(network(ctx), process_group=group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with model.join(divide_by_initial_world_size=False):
+        for step in range(2 + ctx.rank):
+            optimizer.zero_grad()
+            loss = model(own_batches(ctx)(step)).square().mean()
+            time.sleep(0.05)
+            loss.backward()
+            optimizer.step()
+    return [parameter.detach() for parameter in model.parameters()]
+
+
 class Experts(nn.Module):
     """Each rank uses one, and none uses the last."""
 
@@ -143,7 +158,13 @@ def ddp_with_a_static_graph(ctx, group):
 
 
 @pytest.mark.parametrize(
-    "train", [ddp_with_uneven_inputs, ddp_with_unused_parameters, ddp_with_a_static_graph]
+    "train",
+    [
+        ddp_with_uneven_inputs,
+        ddp_that_counts_the_ranks_still_training,
+        ddp_with_unused_parameters,
+        ddp_with_a_static_graph,
+    ],
 )
 @on_ranks(2)
 def test_ranks_that_do_different_work(ctx, train):
@@ -202,9 +223,7 @@ def hugging_face(ctx, backend, folder):
     place = {"rank": ctx.rank, "world_size": ctx.world_size}
     os.environ.update({name.upper(): str(value) for name, value in place.items()})
     os.environ["LOCAL_RANK"] = str(ctx.device.index or 0)
-    dist.destroy_process_group()
-    store = dist.FileStore(str(folder / f"store-{backend}"), ctx.world_size)
-    dist.init_process_group(backend or usual_backend(ctx), store=store, **place)
+    world_of(ctx, backend or usual_backend(ctx), folder)
     model = AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
     with torch.no_grad(), operators_run() as names:
         return model(torch.arange(10, device=ctx.device)[None]).logits.cpu(), names

@@ -1,192 +1,130 @@
-"""torch.distributed's collectives in terms of the operators.
+"""torch.distributed's collectives in terms of a route.
 
-Each function checks what the operator will not see, and returns the call, which a lane makes later.
+Each function checks the arguments at once, and returns the call, which a lane makes later.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 
-from mylib._backend.channel import Channel
+from mylib._backend.fallback import Fallback
+from mylib._backend.reduction import Reduction
+from mylib._backend.route import Route
 from mylib._backend.work import Call
-from mylib._native import public
 
-_FLOATING = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_REDUCED = (*_FLOATING, torch.int32, torch.int64)
-_OPS = {
-    ReduceOp.SUM: ("sum", _REDUCED),
-    ReduceOp.AVG: ("avg", _FLOATING),
-    ReduceOp.MAX: ("max", _REDUCED),
-    ReduceOp.MIN: ("min", _REDUCED),
-    ReduceOp.PREMUL_SUM: ("sum", _FLOATING),
-}
-_allreduce_ = public.car_allreduce_.default
+Parts = Tensor | Sequence[Tensor]
+"""Every rank's part, in one tensor or in one each."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Reduction:
-    op: str
-    codec: str = "none"
-    factor: float | Tensor | None = None
-    """Multiplies each rank's input."""
+class RefusalError(ValueError, RuntimeError):
+    """A bad argument. The operators raise ValueError for one, and gloo and NCCL raise either."""
 
 
-def reductions(codec: str) -> Callable[[Any, Tensor], Reduction | None]:
-    """Makes the function from a `ReduceOp` and a tensor to ours, if we have one."""
-    known = {
-        (kind.value, dtype): Reduction(
-            op, codec if op in ("sum", "avg") and dtype in _FLOATING else "none"
-        )
-        for kind, (op, dtypes) in _OPS.items()
-        for dtype in dtypes
-    }
-    scaled = ReduceOp.PREMUL_SUM.value
-
-    def find(op: Any, tensor: Tensor) -> Reduction | None:
-        kind = int(getattr(op, "op", op))
-        found = known.get((kind, tensor.dtype))
-        if found is None or (tensor.is_sparse and found.op in ("max", "min")):
-            return None
-        if kind == scaled:
-            return dataclasses.replace(found, factor=op.__getstate__()[1])
-        return found
-
-    return find
+def allreduce(route: Route, tensor: Tensor, how: Reduction) -> Call:
+    _check_reduction(how)
+    return route.allreduce(_real(tensor), how)
 
 
-def allreduce(channel: Channel, tensor: Tensor, how: Reduction) -> Call:
-    if tensor.is_sparse:
-        return functools.partial(_sparse_allreduce, channel, tensor, how)
-    if how.op == "sum" and how.codec == "none" and how.factor is None:
-        # Each argument that is spelled out costs about a microsecond.
-        return functools.partial(_allreduce_, tensor, group_name=channel.name)
+def reduce(route: Fallback, tensor: Tensor, how: Reduction, root: int) -> Call:
+    _check_reduction(how)
+    _check_root(route, root)
+    return functools.partial(route.reduce, _real(tensor), how, root)
+
+
+def broadcast(route: Route, tensor: Tensor, root: int) -> Call:
+    _check_root(route, root)
+    return route.broadcast(tensor, root)
+
+
+def allgather(route: Route, output: Parts, input: Tensor) -> Call:
+    sizes = _sizes(route, "output", output, input)
+    _check_count("input", input, sizes[route.rank])
+    return lambda: _fill(output, route.allgather(_flat(input), sizes))
+
+
+def gather(route: Fallback, output: Parts, input: Tensor, root: int) -> Call:
+    _check_rooted(route, "output", output, input, root)
 
     def call() -> None:
-        if how.factor is not None:
-            tensor.mul_(how.factor)
-        _allreduce_(tensor, op=how.op, codec=how.codec, group_name=channel.name)
+        whole = route.gather(_flat(input), root)
+        if route.rank == root:
+            _fill(output, whole)
 
     return call
 
 
-def _sparse_allreduce(channel: Channel, tensor: Tensor, how: Reduction) -> None:
-    own = tensor.coalesce()
-    sizes = tensor.shape[: tensor.sparse_dim()]
-    rows = torch.zeros(own.values().shape[0], dtype=torch.int64, device=tensor.device)
-    for size, indices in zip(sizes, own.indices(), strict=True):
-        rows = rows * size + indices
-    rows, values = public.car_sparse_allreduce(
-        rows,
-        _scaled(own.values(), how),
-        math.prod(sizes),
-        op=how.op,
-        codec=how.codec,
-        group_name=channel.name,
-    )
-    places = torch.stack(torch.unravel_index(rows, sizes))
-    tensor.copy_(
-        torch.sparse_coo_tensor(
-            places, values, tensor.shape, check_invariants=False, is_coalesced=True
-        )
+def scatter(route: Fallback, output: Tensor, input: Parts, root: int) -> Call:
+    _check_rooted(route, "input", input, output, root)
+    return lambda: _fill(
+        output, route.scatter(_flat(input) if route.rank == root else None, output, root)
     )
 
 
-def broadcast(channel: Channel, tensor: Tensor, root: int) -> Call:
-    return functools.partial(public.car_broadcast_.default, tensor, root, group_name=channel.name)
+def reduce_scatter(route: Route, output: Tensor, input: Parts, how: Reduction) -> Call:
+    _check_reduction(how)
+    sizes = _sizes(route, "input", input, output)
+    _check_count("output", output, sizes[route.rank])
+    if output.is_complex():
+        sizes = [2 * size for size in sizes]
+    return lambda: _fill(
+        _real(output), route.reduce_scatter(_flat(_real(_flat(input))), sizes, how)
+    )
 
 
-def allgather(channel: Channel, output: Tensor | Sequence[Tensor], input: Tensor) -> Call:
-    sizes = _parts(channel, "output", output, input)
-    _check_count("input", input, sizes[channel.rank])
-
-    def call() -> None:
-        whole = public.car_allgather.default(
-            _flat(input), channel.world_size, splits=_if_uneven(sizes), group_name=channel.name
-        )
-        _fill(output, whole)
-
-    return call
+def alltoall(route: Route, output: Sequence[Tensor], input: Sequence[Tensor]) -> Call:
+    _check_length(route, "input", input)
+    splits = _sizes(route, "output", output, input[0]), _sizes(route, "input", input, input[0])
+    _check_own_part(route, *splits)
+    return lambda: _fill(output, route.alltoall(_flat(input), splits))
 
 
-def reduce_scatter(
-    channel: Channel, output: Tensor, input: Tensor | Sequence[Tensor], how: Reduction
+def alltoall_of_rows(
+    route: Route,
+    output: Tensor,
+    input: Tensor,
+    output_rows: Sequence[int],
+    input_rows: Sequence[int],
 ) -> Call:
-    sizes = _parts(channel, "input", input, output)
-    _check_count("output", output, sizes[channel.rank])
-
-    def call() -> None:
-        part = public.car_reducescatter.default(
-            _scaled(_flat(input), how),
-            channel.world_size,
-            splits=_if_uneven(sizes),
-            op=how.op,
-            codec=how.codec,
-            group_name=channel.name,
-        )
-        _fill(output, part)
-
-    return call
-
-
-def alltoall(
-    channel: Channel,
-    output: Tensor | Sequence[Tensor],
-    input: Tensor | Sequence[Tensor],
-    output_rows: Sequence[int] = (),
-    input_rows: Sequence[int] = (),
-) -> Call:
-    model = input if isinstance(input, Tensor) else input[0]
-    got = _parts(channel, "output", output, model, output_rows)
-    given = _parts(channel, "input", input, model, input_rows)
+    _check_like("output", output, input)
+    received = _sizes_of_rows(route, "output", output, output_rows)
+    sent = _sizes_of_rows(route, "input", input, input_rows)
+    _check_own_part(route, received, sent)
     # Only without splits can a rank tell that the others' parts are even too.
-    even = isinstance(input, Tensor) and not output_rows and not input_rows
-    if even and isinstance(output, Tensor):
-        _check_count("output", output, model.numel())
-    splits = () if even else (got, given)
-
-    def call() -> None:
-        _fill(output, public.car_alltoall.default(_flat(input), *splits, group_name=channel.name))
-
-    return call
+    splits = (received, sent) if output_rows or input_rows else None
+    return lambda: _fill(output, route.alltoall(_flat(input), splits))
 
 
-def meet(channel: Channel) -> None:
-    _allreduce_(torch.zeros(1, dtype=torch.int32, device="cpu"), group_name=channel.name)
+def meet(route: Route, device: torch.device) -> None:
+    route.allreduce(torch.zeros(1, dtype=torch.int32, device=device), Reduction("sum"))()
 
 
-def _parts(
-    channel: Channel,
-    name: str,
-    whole: Tensor | Sequence[Tensor],
-    like: Tensor,
-    rows: Sequence[int] = (),
-) -> list[int]:
+def _sizes(route: Route, name: str, whole: Parts, like: Tensor) -> list[int]:
     """How many elements of `whole` are each rank's."""
-    count = channel.world_size
-    for tensor in [whole] if isinstance(whole, Tensor) else whole:
-        if tensor.dtype != like.dtype or tensor.device != like.device:
-            raise ValueError(
-                f"{name} must be {like.dtype} on {like.device}, as the other tensors are, "
-                f"not {tensor.dtype} on {tensor.device}"
-            )
+    count = route.world_size
     if not isinstance(whole, Tensor):
-        if len(whole) != count:
-            raise ValueError(f"{name} must have {count} tensors, one a rank, not {len(whole)}")
+        _check_length(route, name, whole)
+        for tensor in whole:
+            _check_like(name, tensor, like)
         return [tensor.numel() for tensor in whole]
+    _check_like(name, whole, like)
+    if whole.numel() % count:
+        raise RefusalError(f"{name} has {whole.numel()} elements, which {count} ranks can't share")
+    return [whole.numel() // count] * count
+
+
+def _sizes_of_rows(route: Route, name: str, whole: Tensor, rows: Sequence[int]) -> list[int]:
+    count = route.world_size
     if not rows:
-        if whole.numel() % count:
-            raise ValueError(
-                f"{name} has {whole.numel()} elements, which {count} ranks can't share"
+        if whole.dim() == 0 or (len(whole) % count and whole.numel()):
+            raise RefusalError(
+                f"{name} has shape {list(whole.shape)}, whose first size {count} ranks can't share"
             )
         return [whole.numel() // count] * count
     if len(rows) != count or min(rows) < 0 or whole.shape[:1] != (sum(rows),):
-        raise ValueError(
+        raise RefusalError(
             f"{name}_split_sizes must be {count} sizes that add up to the first of "
             f"{list(whole.shape)}, not {list(rows)}"
         )
@@ -194,27 +132,71 @@ def _parts(
     return [size * width for size in rows]
 
 
+def _check_rooted(route: Route, name: str, whole: Parts, part: Tensor, root: int) -> None:
+    """Only the root has a `whole`, and each of its parts is like `part`."""
+    _check_root(route, root)
+    if isinstance(whole, Tensor):
+        if route.rank == root:
+            _check_like(name, whole, part)
+            _check_count(name, whole, route.world_size * part.numel())
+    elif route.rank == root:
+        _sizes(route, name, whole, part)
+        if any(tensor.shape != part.shape for tensor in whole):
+            raise RefusalError(f"each tensor of {name} must have shape {list(part.shape)}")
+    elif whole:
+        raise RefusalError(f"{name} must be empty on a rank that is not the root")
+
+
+def _check_reduction(how: Reduction) -> None:
+    if how.refusal:
+        raise RefusalError(how.refusal)
+
+
+def _check_root(route: Route, root: int) -> None:
+    if not 0 <= root < route.world_size:
+        raise RefusalError(f"root must be one of the group's {route.world_size} ranks, not {root}")
+
+
+def _check_like(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.dtype != like.dtype or tensor.device != like.device:
+        raise RefusalError(
+            f"{name} must be {like.dtype} on {like.device}, as the other tensors are, "
+            f"not {tensor.dtype} on {tensor.device}"
+        )
+
+
+def _check_length(route: Route, name: str, parts: Sequence[Tensor]) -> None:
+    if len(parts) != route.world_size:
+        raise RefusalError(
+            f"{name} must have {route.world_size} tensors, one a rank, not {len(parts)}"
+        )
+
+
 def _check_count(name: str, tensor: Tensor, count: int) -> None:
     if tensor.numel() != count:
-        raise ValueError(f"{name} must have {count} elements, not {tensor.numel()}")
+        raise RefusalError(f"{name} must have {count} elements, not {tensor.numel()}")
 
 
-def _if_uneven(sizes: list[int]) -> list[int] | None:
-    return None if min(sizes) == max(sizes) else sizes
+def _check_own_part(route: Route, received: list[int], sent: list[int]) -> None:
+    if received[route.rank] != sent[route.rank]:
+        raise RefusalError(
+            f"output must have room for the {sent[route.rank]} elements that this rank sends to "
+            f"itself, not for {received[route.rank]}"
+        )
 
 
-def _scaled(tensor: Tensor, how: Reduction) -> Tensor:
-    return tensor if how.factor is None else (tensor * how.factor).to(tensor.dtype)
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _flat(whole: Tensor | Sequence[Tensor]) -> Tensor:
+def _flat(whole: Parts) -> Tensor:
     if isinstance(whole, Tensor):
         return whole if whole.dim() == 1 else whole.reshape(-1)
     # With `out`, autocast leaves it alone.
     return torch.cat([tensor.reshape(-1) for tensor in whole], out=whole[0].new_empty(0))
 
 
-def _fill(whole: Tensor | Sequence[Tensor], flat: Tensor) -> None:
+def _fill(whole: Parts, flat: Tensor) -> None:
     if isinstance(whole, Tensor):
         whole.copy_(flat if whole.dim() == 1 else flat.view(whole.shape))
         return

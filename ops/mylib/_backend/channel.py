@@ -22,12 +22,10 @@ from mylib import _init, _torch_distributed, _torch_private
 from mylib._backend.cpu_lane import CpuLane
 from mylib._backend.gpu_lane import GpuLane
 from mylib._backend.options import BackendOptions
-from mylib._backend.work import DONE, Call, Work
+from mylib._backend.route import Operators
+from mylib._backend.work import Call, Work
 from mylib._communicator import Communicator
 from mylib._native import private
-
-# How a CPU communicator says that the group spans hosts.
-_SPANS_HOSTS = "needs shared memory between all its ranks"
 
 
 class Channel:
@@ -46,6 +44,7 @@ class Channel:
         self.name = name
         self.rank = rank
         self.world_size = world_size
+        self.operators = Operators(name, rank, world_size)
         self.timeout = options._timeout or timedelta.max
         self.why_unavailable: str | None = None
         self.communicator: Communicator | None = None
@@ -93,23 +92,29 @@ class Channel:
         if self.lane is None:
             self.lane = GpuLane((inputs or outputs)[0].device, self.check)
         if not asynchronous:
-            self.lane.run(call)
-            return DONE
+            return self.lane.run(call)
         work = self.lane.start(name, call, outputs, inputs)
-        _torch_distributed.let_compiled_code_wait(outputs, work)
+        if not _torch_distributed.HAS_PYTHON_BACKENDS:
+            _torch_distributed.let_compiled_code_wait(outputs, work)
         if self.batch is not None:
             self.batch.append(work)
         return work
+
+    def input_for_later(self, tensor: Tensor) -> Tensor:
+        """What an asynchronous call is to read. A GPU's stream keeps the order by itself."""
+        return self.lane.input_for_later(tensor) if isinstance(self.lane, CpuLane) else tensor
 
     def check(self, wait: bool = False) -> None:
         if self.communicator is not None:
             self.communicator.check(wait)
 
-    def refuse(self, tensor: Tensor) -> None:
+    def refuse(self) -> None:
         """Counts a call that was not made, so that the next is not paired with the peers' one."""
         if self.communicator is not None:
             refuse = functools.partial(private.refuse, self.communicator._handle)
-            self.issue("_mylib::refuse", refuse, [], [tensor], asynchronous=not tensor.is_cuda)
+            self.issue(
+                "_mylib::refuse", refuse, [], [], asynchronous=isinstance(self.lane, CpuLane)
+            )
 
     def close(self, cancel: bool = False) -> None:
         """First waits for the queued calls, unless they are to be cancelled."""
@@ -147,11 +152,10 @@ class Channel:
             )
         try:
             self.communicator = self._open(device=device)
-        except RuntimeError as error:
-            if _SPANS_HOSTS not in str(error):
-                raise
+        except NotImplementedError:
             self.why_unavailable = "its CPU ranks do not all share memory"
         else:
+            self.lane = self.lane or GpuLane(self.communicator.device, self.check)
             self._on_open(device)
 
 
@@ -176,7 +180,7 @@ def channel_beside(group: dist.ProcessGroup, device_type: str) -> Channel:
             _torch_private.store_of(group),
             group.rank(),
             group.size(),
-            name_for(group.group_name),
+            name_for(f"beside {group.group_name}"),
             device_type,
             BackendOptions(timeout=_torch_distributed.timeout_of(group, device_type)),
         )

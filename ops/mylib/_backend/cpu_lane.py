@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.profiler import record_function
 
-from mylib import _torch_distributed
+from mylib import _torch_distributed, _torch_modes
 from mylib._backend.cpu_future import LaneFuture
 from mylib._backend.work import Call, Work, late
 
@@ -28,20 +28,32 @@ class CpuLane:
         # The thread that is in a `call_back`. What it issues there goes ahead of the queue.
         self._calling_back: int | None = None
         self._serving = 0
+        # The outputs of each call that has not ended, by the id of its work.
+        self._unwritten: dict[int, Sequence[Tensor]] = {}
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
-    def run(self, call: Call) -> None:
+    def run(self, call: Call) -> Work:
         with self._turn:
             if self._queued and self._calling_back is None:
                 self._serve()
             with _torch_distributed.without_autograd():
                 call()
+        return _DONE
+
+    def input_for_later(self, tensor: Tensor) -> Tensor:
+        """A copy, so that the caller may reuse `tensor`, unless a queued call is to write it."""
+        with _torch_modes.without_modes(), _torch_distributed.without_autograd():
+            queued = list(self._unwritten.values())
+            if any(_torch_distributed.is_alias(tensor, each) for some in queued for each in some):
+                return tensor
+            return tensor.clone()
 
     def start(
         self, name: str, call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Work:
         work = _Queued(self, call, outputs)
+        self._unwritten[id(work)] = outputs
         if _torch_distributed.is_profiling():
             # The profiler does not see the lane's thread. A span that lasted until the call's end
             # could outlast the profiler, and torch 2.11 then writes to freed memory.
@@ -105,10 +117,24 @@ class CpuLane:
         """A callback that waits for a later call comes here again."""
         self._serving += 1
         try:
-            while self._queued and not done():
-                self._queued.popleft()()
+            with _torch_modes.without_modes():
+                while self._queued and not done():
+                    self._queued.popleft()()
         finally:
             self._serving -= 1
+
+
+class _Done(Work):
+    def __init__(self) -> None:
+        super().__init__()
+        self._result: Future[Any] = Future()
+        self._result.set_result(_torch_distributed.work_result(succeeded=True))
+
+    def get_future_result(self) -> Future[Any]:
+        return self._result
+
+
+_DONE = _Done()
 
 
 class _Queued(Work):
@@ -116,7 +142,7 @@ class _Queued(Work):
         super().__init__()
         self._lane = lane
         self._call: Call | None = call
-        self._outputs = list(outputs)
+        self._outputs = outputs
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
@@ -133,6 +159,7 @@ class _Queued(Work):
             self._error = RuntimeError("the collective was interrupted")
             raise
         finally:
+            del self._lane._unwritten[id(self)]
             self._call = None
             self._running.release()
             self._announce()
@@ -158,20 +185,24 @@ class _Queued(Work):
             raise RuntimeError("the collective has no result yet; wait for it first")
         if self._error is not None:
             raise self._error
-        return self._outputs
+        return super().result()
 
-    def get_future(self) -> Future[Any]:
-        # DDP's C++ attaches no callback of the user's, and sees errors only in a plain future.
-        if not _torch_distributed.caller_names("get_future"):
-            return self._plain_future()
+    def get_future_result(self) -> Future[Any]:
+        """The flight recorder learns of the call's end from this."""
+        return self._when_ended(lambda _: _torch_distributed.work_result(self._error is None))
+
+    def _future_for_callbacks(self) -> Future[Any]:
         future = LaneFuture(self._lane)
         future._follow(self._plain_future())
         return future
 
     def _plain_future(self) -> Future[Any]:
         # C++ takes `set_exception` for a result. Only a callback that raises gives it an error.
+        return self._when_ended(lambda _: self.result())
+
+    def _when_ended(self, callback: Callable[[Future[None]], Any]) -> Future[Any]:
         trigger: Future[None] = Future()
-        future = trigger.then(lambda _: self.result())
+        future = trigger.then(callback)
         self._triggers.append(trigger)
         if self.is_completed():
             self._announce()

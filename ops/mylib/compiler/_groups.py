@@ -7,7 +7,6 @@ all ranks of its group meet, so there they can vote, and open a communicator tog
 import dataclasses
 import functools
 import secrets
-import time
 import warnings
 import weakref
 from datetime import timedelta
@@ -16,14 +15,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mylib import _backend, _torch_private
+from mylib import _backend, _store, _torch_private
 from mylib._communicator import Communicator, names
 from mylib._init import init
 from mylib._native import public
 from mylib.compiler import _internals
 
 _NO = 0
-_POLL_SECONDS = 0.002
+_PURPOSE = (
+    "to reach a compiled allreduce; unless it has exited, see that it calls "
+    "mylib.compiler.enable, and runs this allreduce compiled"
+)
 
 
 @dataclasses.dataclass
@@ -98,7 +100,7 @@ def _drop_stale() -> None:
 
 
 def _open(group: dist.ProcessGroup, group_name: str, device: torch.device) -> Connection:
-    options = _backend.options_of(group)
+    options = _backend.options_of(group, device.type)
     settings: dict[str, Any] = {}
     if options is not None:
         defaults = {"deterministic": False, "transport": "auto", "max_bytes": None}
@@ -107,6 +109,9 @@ def _open(group: dist.ProcessGroup, group_name: str, device: torch.device) -> Co
     timeout = (options and options.timeout) or _internals.timeout_of(group, device)
     connection = Connection(weakref.ref(group), None, codec=options.codec if options else "none")
 
+    if _internals.is_fake(group):
+        return dataclasses.replace(connection, refusal='the group has the "fake" backend')
+
     ballot = _Ballot(group, device, timeout)
     users = None if settings else names.get((group_name, device.type))
     if _all_can_borrow(users, ballot, device):
@@ -114,7 +119,7 @@ def _open(group: dist.ProcessGroup, group_name: str, device: torch.device) -> Co
     try:
         # Over the bare store, so as to take neither the group's name nor "".
         connection.communicator = init(
-            store=_torch_private.store_of(group),
+            store=ballot.store,
             rank=group.rank(),
             world_size=group.size(),
             name=f"compiled {group_name}",
@@ -139,25 +144,21 @@ class _Ballot:
     ) -> None:
         self.rank, self.world_size = group.rank(), group.size()
         prefix = f"mylib/votes/{device.type}/{self.world_size}"
-        self._store = dist.PrefixStore(prefix, _torch_private.store_of(group))
         self._seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        shared = dist.PrefixStore(prefix, _torch_private.store_of(group))
+        self.store = _store.fresh(shared, self.rank, self.world_size, self._seconds, _PURPOSE)
+        self._turn = 0
 
     def cast(self, vote: int) -> list[int]:
         """Returns every rank's."""
-        turn = self._store.add(f"turns/{self.rank}", 1)
-        keys = [f"{turn}/{rank}" for rank in range(self.world_size)]
-        self._store.set(keys[self.rank], str(vote))
-        deadline = time.monotonic() + self._seconds
+        self._turn += 1
+        keys = [f"votes/{self._turn}/{rank}" for rank in range(self.world_size)]
+        self.store.set(keys[self.rank], str(vote))
+        deadline = _store.Deadline(self._seconds, _PURPOSE)
         for rank, key in enumerate(keys):
-            while not self._store.check([key]):
-                if time.monotonic() > deadline:
-                    raise RuntimeError(
-                        f"timed out after {self._seconds:g} s waiting for rank {rank} to reach a "
-                        "compiled allreduce; unless it has exited, see that it calls "
-                        "mylib.compiler.enable, and runs this allreduce compiled"
-                    )
-                time.sleep(_POLL_SECONDS)
-        return [int(self._store.get(key)) for key in keys]
+            while not self.store.check([key]):
+                deadline.pause(rank)
+        return [int(self.store.get(key)) for key in keys]
 
 
 def _all_can_borrow(users: Communicator | None, ballot: _Ballot, device: torch.device) -> bool:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from mylib import _torch_private
+from mylib import _torch_distributed, _torch_private
 
 GraphPass = Callable[[Graph], None]
 
@@ -180,10 +180,12 @@ def is_registered(group: dist.ProcessGroup | None, name: str) -> bool:
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    try:
-        return group._get_backend(device).options._timeout
-    except (AttributeError, RuntimeError):
-        return _DEFAULT_TIMEOUT
+    return _torch_distributed.timeout_of(group, device.type) or _DEFAULT_TIMEOUT
+
+
+def is_fake(group: dist.ProcessGroup) -> bool:
+    """Its ranks do not exist, as when a program is traced or its memory is estimated."""
+    return dist.get_backend(group) == "fake"
 
 
 def allreduce_by_group(input: Tensor, op: str, group_name: str) -> Tensor:
