@@ -5,11 +5,13 @@ import dataclasses
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from types import TracebackType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from mylib._native import private
 
@@ -33,7 +35,13 @@ class Communicator:
     """Made by `mylib.init`. Operators find it by its name until it is closed."""
 
     def __init__(
-        self, handle: int, name: str, rank: int, world_size: int, device: torch.device
+        self,
+        handle: int,
+        name: str,
+        rank: int,
+        world_size: int,
+        device: torch.device,
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         self._handle = handle
         self._name = name
@@ -41,6 +49,8 @@ class Communicator:
         self._world_size = world_size
         self._device = device
         self._hardware = private.hardware(handle)
+        self._group = None if group is None else weakref.ref(group)
+        self._ranks = () if group is None else tuple(dist.get_process_group_ranks(group))
 
     @property
     def name(self) -> str:

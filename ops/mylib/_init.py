@@ -26,6 +26,7 @@ class _Membership:
     world_size: int
     own_name: str | None
     is_world: bool = False
+    group: dist.ProcessGroup | None = None
 
 
 def init(
@@ -85,7 +86,9 @@ def init(
         for key in keys:
             del names[key]
         raise
-    communicator = Communicator(handle, keys[0][0], member.rank, member.world_size, place)
+    communicator = Communicator(
+        handle, keys[0][0], member.rank, member.world_size, place, member.group
+    )
     for key in keys:
         names[key] = communicator
         private.bind(handle, key[0])
@@ -149,6 +152,7 @@ def _of_group(group: Any, rank: int | None, world_size: int | None) -> _Membersh
         group.size(),
         _torch_private.name_of(group),
         is_world=group is dist.group.WORLD,
+        group=group,
     )
 
 

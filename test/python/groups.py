@@ -30,6 +30,7 @@ def group_of(backend, ranks=None, **options):
 
 def world_of(ctx, backend, folder, **options):
     """Replaces the world, so it is for ranks that run one function and then end."""
+    ctx.comm.close()
     dist.destroy_process_group()
     store = dist.FileStore(str(folder / f"store-{backend}"), ctx.world_size)
     dist.init_process_group(

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from mylib.nn._table import ShardedTable, check_table
 
@@ -10,7 +11,8 @@ class VocabParallelEmbedding(ShardedTable):
     """A `torch.nn.Embedding` of which each rank keeps some rows.
 
     A dense one starts with normal values. One in another `format` starts with zeros, for a state
-    dict to be loaded into, and has no gradient.
+    dict to be loaded into, and has no gradient. `dtensor=True`, or a mesh of one dimension, makes
+    the weight a DTensor.
     """
 
     def __init__(
@@ -25,11 +27,21 @@ class VocabParallelEmbedding(ShardedTable):
         group_name: str = "",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        dtensor: bool | DeviceMesh = False,
         _source: nn.Embedding | None = None,
     ) -> None:
         super().__init__(
-            *(num_embeddings, embedding_dim, padding_idx, sparse, format),
-            *(out_dtype, group_name, device, dtype, _source),
+            num_embeddings,
+            embedding_dim,
+            padding_idx,
+            sparse,
+            format,
+            out_dtype,
+            group_name,
+            device,
+            dtype,
+            dtensor,
+            _source,
         )
 
     @classmethod
@@ -41,6 +53,7 @@ class VocabParallelEmbedding(ShardedTable):
         out_dtype: torch.dtype | None = None,
         group_name: str = "",
         device: torch.device | str | None = None,
+        dtensor: bool | DeviceMesh = False,
     ) -> "VocabParallelEmbedding":
         """Copies this rank's rows, and quantizes them to `format`."""
         check_table(module, nn.Embedding)
@@ -53,6 +66,7 @@ class VocabParallelEmbedding(ShardedTable):
             out_dtype=out_dtype,
             group_name=group_name,
             device=module.weight.device if device is None else device,
+            dtensor=dtensor,
             _source=module,
         )
 
@@ -79,13 +93,23 @@ class ShardedEmbeddingBag(ShardedTable):
         group_name: str = "",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        dtensor: bool | DeviceMesh = False,
         _source: nn.EmbeddingBag | None = None,
     ) -> None:
         if mode not in ("sum", "mean"):
             raise ValueError(f"mode {mode!r} is not supported; use 'sum' or 'mean'")
         super().__init__(
-            *(num_embeddings, embedding_dim, padding_idx, sparse, format),
-            *(out_dtype, group_name, device, dtype, _source),
+            num_embeddings,
+            embedding_dim,
+            padding_idx,
+            sparse,
+            format,
+            out_dtype,
+            group_name,
+            device,
+            dtype,
+            dtensor,
+            _source,
         )
         self.mode, self.include_last_offset, self.codec = mode, include_last_offset, codec
 
@@ -99,6 +123,7 @@ class ShardedEmbeddingBag(ShardedTable):
         codec: str = "none",
         group_name: str = "",
         device: torch.device | str | None = None,
+        dtensor: bool | DeviceMesh = False,
     ) -> "ShardedEmbeddingBag":
         """Copies this rank's rows, and quantizes them to `format`."""
         check_table(module, nn.EmbeddingBag)
@@ -114,6 +139,7 @@ class ShardedEmbeddingBag(ShardedTable):
             codec=codec,
             group_name=group_name,
             device=module.weight.device if device is None else device,
+            dtensor=dtensor,
             _source=module,
         )
 

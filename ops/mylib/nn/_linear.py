@@ -5,11 +5,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from mylib._codec import check_codec
 from mylib._native import private
 from mylib.nn import _products  # noqa: F401
-from mylib.nn._sharded import Sharded, check_source, communicator_for, generator_for
+from mylib.nn._parallelize import note_copies
+from mylib.nn._sharded import Sharded, check_source, generator_for
+from mylib.nn._split import split_of
 
 _LAYOUT = ["split_dimension", "out_features", "in_features", "offset", "count"]
 
@@ -38,45 +41,51 @@ class _ParallelLinear(Sharded):
         group_name: str,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
+        dtensor: bool | DeviceMesh,
         source: nn.Linear | None,
     ) -> None:
-        super().__init__(group_name)
         if min(shape) < 0:
             raise ValueError("in_features and out_features cannot be negative")
-        split = shape[self._SPLIT]
-        if not isinstance(multiple_of, int) or multiple_of < 1 or split % multiple_of:
-            raise ValueError(f"multiple_of must divide the {split} features, and is {multiple_of}")
-        place, comm = communicator_for(group_name, device)
-        begin, end = (
-            split // multiple_of * rank // comm.world_size * multiple_of
-            for rank in (comm.rank, comm.rank + 1)
-        )
+        total = shape[self._SPLIT]
+        if not isinstance(multiple_of, int) or multiple_of < 1 or total % multiple_of:
+            raise ValueError(f"multiple_of must divide the {total} features, and is {multiple_of}")
+        split = split_of(total, multiple_of, group_name, device, dtensor)
+        super().__init__(split)
         self.out_features, self.in_features = shape
-        self.feature_offset = begin
-        shape[self._SPLIT] = end - begin
-        first_output = begin if self._SPLIT == 0 else 0
+        self.feature_offset = split.offset
+        shape[self._SPLIT] = split.count
 
-        def parameter(whole: Tensor | None, sizes: list[int], dim: int, first: int) -> nn.Parameter:
-            values = torch.empty(sizes, device=place, dtype=dtype)
+        def parameter(name: str, sizes: list[int]) -> nn.Parameter:
+            values = torch.empty(sizes, device=split.device, dtype=dtype)
+            whole, dim = getattr(source, name, None), self._split_dims().get(name)
             if whole is not None:
-                values.copy_(whole.detach().narrow(dim, first, sizes[dim]))
-                return nn.Parameter(values, whole.requires_grad)
-            bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
+                part = whole if dim is None else whole.narrow(dim, split.offset, split.count)
+                values.copy_(part.detach())
             return nn.Parameter(
-                values.uniform_(-bound, bound, generator=generator_for(first, place))
+                split.distributed(values, dim), whole is None or whole.requires_grad
             )
 
-        self.weight = parameter(
-            None if source is None else source.weight, shape, self._SPLIT, begin
-        )
-        self.register_parameter(
-            "bias",
-            parameter(None if source is None else source.bias, shape[:1], 0, first_output)
-            if bias
-            else None,
-        )
-        if source is not None:
+        self.weight = parameter("weight", shape)
+        self.register_parameter("bias", parameter("bias", shape[:1]) if bias else None)
+        if source is None:
+            _ParallelLinear.reset_parameters(self)
+        else:
             self.train(source.training)
+            note_copies(source, self, stacklevel=6)
+
+    def reset_parameters(self) -> None:
+        """Draws values as `nn.Linear` does for the whole layer. A row-parallel bias is zero."""
+        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0.0
+
+        def draw(values: Tensor) -> None:
+            generator = generator_for(self.feature_offset, values.device)
+            values.uniform_(-bound, bound, generator=generator)
+
+        self._initialize("weight", draw)
+        self._initialize("bias", draw)
+        if "bias" not in self._split_dims():
+            # All ranks must have the same, whatever their seeds.
+            self._initialize("bias", nn.init.zeros_)
 
     @classmethod
     def _made_from(
@@ -95,7 +104,8 @@ class _ParallelLinear(Sharded):
     def _operands(self, input: Tensor, features: int) -> list[Any]:
         if input.shape[-1:] != (features,):
             self._refuse(f"input must have {features} features, and has shape {list(input.shape)}")
-        operands: list[Any] = [_autocast(each) for each in (input, self.weight, self.bias)]
+        own = (input, self._local(self.weight), self._local(self.bias))
+        operands: list[Any] = [_autocast(each) for each in own]
         if (input.device, operands[0].dtype) != (self.weight.device, operands[1].dtype):
             self._refuse(
                 f"input must be {self.weight.dtype} on {self.weight.device}, as the weight is, "
@@ -103,15 +113,21 @@ class _ParallelLinear(Sharded):
             )
         return operands
 
+    def _split_dims(self) -> dict[str, int]:
+        return {"weight": 0, "bias": 0} if self._SPLIT == 0 else {"weight": 1}
+
+    def _offset(self) -> int:
+        return self.feature_offset
+
     def _layout(self) -> list[int]:
         whole = [self._SPLIT, self.out_features, self.in_features]
-        return [*whole, self.feature_offset, self.weight.shape[self._SPLIT]]
+        return [*whole, self.feature_offset, self._count()]
 
     def _describe(self, layout: list[int]) -> dict[str, Any]:
         return dict(zip(_LAYOUT, layout, strict=False))
 
     def extra_repr(self) -> str:
-        kept = f"{self.feature_offset}:{self.feature_offset + self.weight.shape[self._SPLIT]}"
+        kept = f"{self.feature_offset}:{self.feature_offset + self._count()}"
         which = ["outputs", "inputs"][self._SPLIT]
         return (
             f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, {which}={kept}"
@@ -124,6 +140,7 @@ class ColumnParallelLinear(_ParallelLinear):
     Args:
         gather_output: Return all features instead.
         multiple_of: Each rank's count of features is one, as for whole attention heads.
+        dtensor: True, or a mesh of one dimension, makes the parameters DTensors.
     """
 
     _SPLIT = 0
@@ -139,10 +156,11 @@ class ColumnParallelLinear(_ParallelLinear):
         group_name: str = "",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        dtensor: bool | DeviceMesh = False,
         _source: nn.Linear | None = None,
     ) -> None:
         shape = [out_features, in_features]
-        super().__init__(shape, bias, multiple_of, group_name, device, dtype, _source)
+        super().__init__(shape, bias, multiple_of, group_name, device, dtype, dtensor, _source)
         self.gather_output = gather_output
 
     @classmethod
@@ -154,6 +172,7 @@ class ColumnParallelLinear(_ParallelLinear):
         multiple_of: int = 1,
         group_name: str = "",
         device: torch.device | str | None = None,
+        dtensor: bool | DeviceMesh = False,
     ) -> "ColumnParallelLinear":
         """Copies this rank's part."""
         return cls._made_from(
@@ -162,10 +181,11 @@ class ColumnParallelLinear(_ParallelLinear):
             gather_output=gather_output,
             multiple_of=multiple_of,
             group_name=group_name,
+            dtensor=dtensor,
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        after = self.out_features - self.feature_offset - len(self.weight)
+        after = self.out_features - self.feature_offset - self._count()
         padding = [self.feature_offset, after] if self.gather_output else []
         operands = self._operands(input, self.in_features)
         return private.column_linear.default(*operands, padding, self.group_name)
@@ -177,7 +197,7 @@ class RowParallelLinear(_ParallelLinear):
 
     Args:
         input_is_parallel: If false, take all features instead.
-        multiple_of: As in `ColumnParallelLinear`.
+        multiple_of, dtensor: As in `ColumnParallelLinear`.
     """
 
     _SPLIT = 1
@@ -194,16 +214,14 @@ class RowParallelLinear(_ParallelLinear):
         group_name: str = "",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        dtensor: bool | DeviceMesh = False,
         _source: nn.Linear | None = None,
     ) -> None:
         if codec != "none":
             check_codec(codec)
         shape = [out_features, in_features]
-        super().__init__(shape, bias, multiple_of, group_name, device, dtype, _source)
+        super().__init__(shape, bias, multiple_of, group_name, device, dtype, dtensor, _source)
         self.input_is_parallel, self.codec = input_is_parallel, codec
-        if _source is None and self.bias is not None:
-            # All ranks must have the same, whatever their seeds.
-            nn.init.zeros_(self.bias)
 
     @classmethod
     def from_module(
@@ -215,13 +233,16 @@ class RowParallelLinear(_ParallelLinear):
         codec: str = "none",
         group_name: str = "",
         device: torch.device | str | None = None,
+        dtensor: bool | DeviceMesh = False,
     ) -> "RowParallelLinear":
         """Copies this rank's part."""
         options = {"input_is_parallel": input_is_parallel, "multiple_of": multiple_of}
-        return cls._made_from(module, device, **options, codec=codec, group_name=group_name)
+        return cls._made_from(
+            module, device, **options, codec=codec, group_name=group_name, dtensor=dtensor
+        )
 
     def forward(self, input: Tensor) -> Tensor:
         whole = not self.input_is_parallel
-        operands = self._operands(input, self.in_features if whole else self.weight.shape[1])
+        operands = self._operands(input, self.in_features if whole else self._count())
         offset = self.feature_offset if whole else None
         return private.row_linear.default(*operands, offset, self.codec, self.group_name)
