@@ -2,38 +2,44 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils import _python_dispatch
 
+Result = TypeVar("Result")
+
 dispatch_modes = torch._C._len_torch_dispatch_stack
 """Gives their count."""
 
-_NO_MODES = contextlib.nullcontext()
 
+def run_without_modes(call: Callable[..., Result], *args: Any) -> Result:
+    """Runs it as a new thread would, since another thread may have queued it.
 
-def without_modes() -> contextlib.AbstractContextManager[None]:
-    """Makes this thread like a new one, for running what another thread may have queued."""
-    has_any = (
+    Most threads have no mode but inference, so each kind is set aside only where it is on.
+    """
+    if torch.is_inference_mode_enabled():
+        with torch._C._InferenceMode(False):
+            return run_without_modes(call, *args)
+    if (
         dispatch_modes()
         or torch._C._len_torch_function_stack()
-        or torch.is_inference_mode_enabled()
         or torch._C._is_any_autocast_enabled()
         or torch._C._are_functorch_transforms_active()
-    )
-    return _modes_set_aside() if has_any else _NO_MODES
+    ):
+        with _other_modes_set_aside():
+            return call(*args)
+    return call(*args)
 
 
 @contextlib.contextmanager
-def _modes_set_aside() -> Iterator[None]:
+def _other_modes_set_aside() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         while torch._C._len_torch_function_stack():
             mode = torch._C._pop_torch_function_stack()
             stack.callback(torch._C._push_on_torch_function_stack, mode)
         stack.enter_context(_python_dispatch._disable_current_modes())
-        stack.enter_context(torch._C._InferenceMode(False))
         stack.enter_context(torch._C._DisableAutocast())
         stack.enter_context(torch._C._DisableFuncTorch())
         yield

@@ -60,7 +60,7 @@ class _Reducer:
         """The first of `tensors` is the output."""
         device = tensors[0].device
         how = self._reduction(op, tensors[0])
-        if how.refusal or not how.has_operator:
+        if not how.has_operator:
             raise NotImplementedError(f"mylib.fsdp cannot reduce {tensors[0].dtype} with {op}")
         channel = _backend.channel_of(group, device.type)
         channel.require(device, "mylib.fsdp's reduction")

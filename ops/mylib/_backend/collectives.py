@@ -49,26 +49,23 @@ def _collective(
     """
 
     def decorate(method: Any) -> Any:
-        known = name or method.__name__
+        known, signature = name or method.__name__, inspect.signature(method)
+
+        def run(self: "Collectives", args: Sequence[Any]) -> Work:
+            return method(self, *args) or self._pass_on(known, args)
 
         @functools.wraps(method)
-        def entry(self: "Collectives", *args: Any, opts: Any = None, **kwargs: Any) -> Any:
-            if opts is None:
-                if args and isinstance(args[-1], options):
-                    args, opts = args[:-1], args[-1]
-                elif overloaded:
+        def entry(self: "Collectives", *args: Any, **kwargs: Any) -> Any:
+            if kwargs or not args or not isinstance(args[-1], options):
+                if overloaded and "opts" not in kwargs:
                     return getattr(super(Collectives, self), known)(*args, **kwargs)
-                else:
-                    opts = options()
-            if kwargs:
-                args = inspect.signature(method).bind(self, *args, opts=opts, **kwargs).args[1:-1]
+                opts = kwargs.pop("opts", None) or options()
+                if kwargs:
+                    args = signature.bind(self, *args, opts=opts, **kwargs).args[1:-1]
+                args = (*args, opts)
             if self._bypasses_dispatcher and (self._foreign or _torch_modes.dispatch_modes()):
-                return self._detour(
-                    known,
-                    (*args, opts),
-                    lambda: method(self, *args, opts) or self._pass_on(known, args, opts),
-                )
-            return method(self, *args, opts) or self._pass_on(known, args, opts)
+                return self._detour(known, args, functools.partial(run, self, args))
+            return method(self, *args) or self._pass_on(known, args)
 
         return entry
 
@@ -143,16 +140,17 @@ class Collectives:
             return None
         tensor = tensors[0]
         how = self._reduction(opts.reduceOp, tensor)
-        channel = self._channels["cuda" if tensor.is_cuda else "cpu"]
+        is_cuda = tensor.is_cuda
+        channel = self._channels["cuda" if is_cuda else "cpu"]
         # This is a short cut for the commonest call, and the only way for a sparse tensor.
         if (
             how.has_operator
-            and (_is_dense(tensor) or (tensor.is_sparse and not tensor.is_complex()))
-            and not how.refusal
+            and (is_cuda or tensor.is_cpu)
+            and not tensor.is_complex()
             and getattr(opts, "config", None) is None
-            and channel.serves(tensor.device)
+            and (channel.communicator is not None or channel.serves(tensor.device))
         ):
-            call = calls.allreduce(channel.operators, tensor, how)
+            call = channel.operators.allreduce(tensor, how)
             return self._submit(channel, "mylib::car_allreduce_", call, [tensor], (), opts)
         return self._issue(calls.allreduce, opts, tensors)
 
@@ -350,17 +348,16 @@ class Collectives:
         name = _OPERATORS[prepare] if by_operator else f"c10d::{prepare.__name__}"
         return self._submit(channel, name, in_turn(steps), written, read, opts, by_operator)
 
-    def _pass_on(self, name: str, args: Sequence[Any], opts: Any) -> Work:
-        """Gloo or NCCL gets the call as it is, in its turn. Its first argument has the outputs."""
-        tensors = tensors_in(args)
+    def _pass_on(self, name: str, args: Sequence[Any]) -> Work:
+        """Gloo or NCCL gets the call as it is, in its turn. `args` begin with the outputs, and end
+        with the options."""
+        outputs, tensors = tensors_in(args[0]), tensors_in(args)
         channel = self._channels["cuda" if any(tensor.is_cuda for tensor in tensors) else "cpu"]
         if "reduce" in name:
             self._warn_of_lost_options(name, channel, tensors)
-        own = _torch_distributed.copy_of_options(opts)
-        call = functools.partial(self._fallback.run, name, *_copied(args), own)
-        return self._submit(
-            channel, f"c10d::{name}", call, tensors_in(args[0]), tensors, own, False
-        )
+        opts = _torch_distributed.copy_of_options(args[-1])
+        call = functools.partial(self._fallback.run, name, *_copied(args[:-1]), opts)
+        return self._submit(channel, f"c10d::{name}", call, outputs, tensors, opts, False)
 
     def _submit(
         self,

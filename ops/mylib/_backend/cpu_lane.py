@@ -8,6 +8,7 @@ import collections
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -20,6 +21,10 @@ from mylib import _torch_distributed, _torch_modes
 from mylib._backend.cpu_future import LaneFuture
 from mylib._backend.work import Call, Work, late
 
+# After a call, the thread looks for the next one this much later. Waking it for each would take
+# longer than a small call does.
+_NAP_SECONDS = 2e-4
+
 
 class CpuLane:
     def __init__(self) -> None:
@@ -31,6 +36,8 @@ class CpuLane:
         # The outputs of each call that has not ended, by the id of its work.
         self._unwritten: dict[int, Sequence[Tensor]] = {}
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._awaits_bell = True
+        self._issued = 0
         self._thread: threading.Thread | None = None
 
     def run(self, call: Call) -> Work:
@@ -43,10 +50,13 @@ class CpuLane:
 
     def input_for_later(self, tensor: Tensor) -> Tensor:
         """A copy, so that the caller may reuse `tensor`, unless a queued call is to write it."""
-        with _torch_modes.without_modes(), _torch_distributed.without_autograd():
-            queued = list(self._unwritten.values())
-            if any(_torch_distributed.is_alias(tensor, each) for some in queued for each in some):
-                return tensor
+        return _torch_modes.run_without_modes(self._copy_unless_unwritten, tensor)
+
+    def _copy_unless_unwritten(self, tensor: Tensor) -> Tensor:
+        queued = list(self._unwritten.values())
+        if any(_torch_distributed.is_alias(tensor, each) for some in queued for each in some):
+            return tensor
+        with _torch_distributed.without_autograd():
             return tensor.clone()
 
     def start(
@@ -99,7 +109,10 @@ class CpuLane:
             self._thread = threading.Thread(target=self._work, name="mylib-async", daemon=True)
             self._thread.start()
         self._queued.append(item)
-        self._bell.put(True)
+        self._issued += 1
+        if self._awaits_bell:
+            self._awaits_bell = False
+            self._bell.put(True)
 
     def _run_ahead(self, callback: Call) -> None:
         before, self._calling_back = self._calling_back, threading.get_ident()
@@ -110,6 +123,17 @@ class CpuLane:
 
     def _work(self) -> None:
         while self._bell.get():
+            seen = None
+            while seen != self._issued:
+                seen = self._issued
+                self._serve_if_queued()
+                time.sleep(_NAP_SECONDS)
+            self._awaits_bell = True
+            # A call that came just before this has not rung.
+            self._serve_if_queued()
+
+    def _serve_if_queued(self) -> None:
+        if self._queued:
             with self._turn:
                 self._serve()
 
@@ -117,9 +141,8 @@ class CpuLane:
         """A callback that waits for a later call comes here again."""
         self._serving += 1
         try:
-            with _torch_modes.without_modes():
-                while self._queued and not done():
-                    self._queued.popleft()()
+            while self._queued and not done():
+                _torch_modes.run_without_modes(self._queued.popleft())
         finally:
             self._serving -= 1
 
@@ -146,7 +169,7 @@ class _Queued(Work):
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
-        self._triggers: list[Future[None]] = []
+        self._triggers: list[Future[Any]] = []
 
     def _run(self) -> None:
         assert self._call is not None
@@ -189,7 +212,11 @@ class _Queued(Work):
 
     def get_future_result(self) -> Future[Any]:
         """The flight recorder learns of the call's end from this."""
-        return self._when_ended(lambda _: _torch_distributed.work_result(self._error is None))
+        future: Future[Any] = Future()
+        self._triggers.append(future)
+        if self.is_completed():
+            self._announce()
+        return future
 
     def _future_for_callbacks(self) -> Future[Any]:
         future = LaneFuture(self._lane)
@@ -198,15 +225,7 @@ class _Queued(Work):
 
     def _plain_future(self) -> Future[Any]:
         # C++ takes `set_exception` for a result. Only a callback that raises gives it an error.
-        return self._when_ended(lambda _: self.result())
-
-    def _when_ended(self, callback: Callable[[Future[None]], Any]) -> Future[Any]:
-        trigger: Future[None] = Future()
-        future = trigger.then(callback)
-        self._triggers.append(trigger)
-        if self.is_completed():
-            self._announce()
-        return future
+        return self.get_future_result().then(lambda _: self.result())
 
     def _announce(self) -> None:
         """Two threads may do this at once."""
@@ -215,4 +234,4 @@ class _Queued(Work):
                 trigger = self._triggers.pop(0)
             except IndexError:
                 return
-            trigger.set_result(None)
+            trigger.set_result(_torch_distributed.work_result(self._error is None))

@@ -36,7 +36,7 @@ def reductions(codec: str) -> Callable[[Any, Tensor], Reduction]:
 
     def find(op: Any, tensor: Tensor) -> Reduction:
         kind = int(getattr(op, "op", op))
-        found = known(kind, tensor.dtype, tensor.is_sparse)
+        found = known(kind, tensor.dtype, tensor.layout)
         if kind != _PREMUL_SUM:
             return found
         factor = op.__getstate__()[1]
@@ -47,11 +47,12 @@ def reductions(codec: str) -> Callable[[Any, Tensor], Reduction]:
     return find
 
 
-def _reduction(codec: str, kind: int, dtype: torch.dtype, is_sparse: bool) -> Reduction:
+def _reduction(codec: str, kind: int, dtype: torch.dtype, layout: torch.layout) -> Reduction:
     """Complex numbers are summed as pairs of real ones."""
     name = _NAMES[kind]
     op = "sum" if name == "premul_sum" else name
     is_sum = op in ("sum", "avg")
+    is_sparse = layout is torch.sparse_coo
     is_whole = not (dtype.is_floating_point or dtype.is_complex)
     if (
         (op in BITWISE and not is_whole)
@@ -60,7 +61,10 @@ def _reduction(codec: str, kind: int, dtype: torch.dtype, is_sparse: bool) -> Re
         or (not is_sum and (dtype.is_complex or is_sparse))
     ):
         tensors = f"sparse {dtype}" if is_sparse else dtype
-        return Reduction(op, refusal=f"op cannot be ReduceOp.{name.upper()} for {tensors} tensors")
+        refusal = f"op cannot be ReduceOp.{name.upper()} for {tensors} tensors"
+        return Reduction(op, has_operator=False, refusal=refusal)
+    if layout is not torch.strided and (not is_sparse or dtype.is_complex):
+        return Reduction(op, has_operator=False)
     if is_sum and dtype.to_real() in _FLOATING:
         return Reduction(op, codec)
     has_dtype = dtype in (*_FLOATING, torch.int32, torch.int64)

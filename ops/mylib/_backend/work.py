@@ -64,8 +64,10 @@ class Work(dist.Work):
         raise RuntimeError("a call without async_op has no future")
 
     def result(self) -> list[Tensor]:
+        if not self._weak_outputs:
+            return list(self._outputs)
         alive = (output() for output in self._weak_outputs)
-        return [*self._outputs, *(output for output in alive if output is not None)]
+        return [output for output in alive if output is not None]
 
     def is_completed(self) -> bool:
         return True
