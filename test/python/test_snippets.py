@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
@@ -51,13 +52,18 @@ def run_snippets(ctx, folder):
     )
     assert_close(torch.ops.mylib.car_allreduce_rmsnorm(**operands), (found["normed"], found["h"]))
     first, second = nn.Linear(64, 8, device=ctx.device), nn.Linear(8, 4, device=ctx.device)
-    assert_close(run("fusions.md", x=x, first=first, second=second)["y"], second(first(x).relu()))
+    assert_close(run("layers.md", x=x, first=first, second=second)["y"], second(first(x).relu()))
 
     bag = nn.EmbeddingBag(6, 8, mode="sum", device=ctx.device)
     with torch.device(ctx.device):
-        layer = run("tables.md", bag=bag, rows=6, dim=8, rank=ctx.rank)["layer"]
+        layer = run("layers.md", bag=bag, rows=6, dim=8, rank=ctx.rank)["layer"]
     indices = torch.tensor([[0, 5]], device=ctx.device)
     assert_close(layer(indices), bag(indices), rtol=0, atol=0.5)
+
+    model = nn.Sequential(OrderedDict(up=first, act=nn.Tanh(), down=second))
+    model(x).square().sum().backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    assert_close(run("layers.md", model=model, x=x)["norm"], norm)
 
     run("fbgemm.md")
     assert torch.ops.fbgemm.nccl_get_unique_id().shape == (128,)
