@@ -20,6 +20,9 @@ Options = c10d.Backend.Options
 HAS_PYTHON_BACKENDS = torch.__version__ >= "2.14"
 """Whether Python can subclass `Backend`."""
 
+RECORDS_ANY_BACKEND = hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder")
+"""Whether the flight recorder sees more than torch's own backends."""
+
 # As torch's own collectives do, ours record no gradient and bump no version counter.
 without_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 

@@ -34,8 +34,8 @@ def test_a_call_takes_its_inputs_as_they_are_at_issue(ctx, refilled, op, expecte
         pytest.skip("as with NCCL, a GPU's stream must wait for a call before it writes its input")
     with group_of("car") as group:
         hold_up(ctx, group)
-        inputs = list(torch.zeros(2, 3, device=ctx.device))
-        outputs, works = torch.zeros(3, 3, device=ctx.device), []
+        buffer = torch.zeros(5, 3, device=ctx.device)
+        inputs, outputs, works = list(buffer[:2]), buffer[2:], []
         for output, value in zip(outputs, (1, 10, 100), strict=True):
             for place, x in enumerate(inputs):
                 inputs[place] = (x if refilled == "tensors" else x.clone()).fill_(value)

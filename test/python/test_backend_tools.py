@@ -90,7 +90,7 @@ def split_in_two(ctx, folder):
 
 
 @pytest.mark.skipif(
-    not HAS_BACKENDS and not torch.cuda.is_available(),
+    torch.__version__ < (2, 16) and not torch.cuda.is_available(),
     reason="this torch splits only a world that is bound to a GPU, with gloo too",
 )
 def test_split_group(tmp_path):
@@ -196,20 +196,22 @@ def test_the_flight_recorder_has_each_call(ctx):
 
 
 def with_debug_switches(ctx):
-    os.environ["TORCH_DIST_NAN_CHECK"] = "1"
+    os.environ.update(TORCH_DIST_NAN_CHECK="1", TORCH_FR_BUFFER_SIZE="100")
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         groups = [dist.new_group(backend="car") for _ in range(2)]
     told = [str(each.message) for each in caught if '"car"' in str(each.message)]
     three_allreduces(ctx, groups[0])
+    blind = [message.partition(" does not see")[0] for message in told]
     if not HAS_BACKENDS:
-        assert [message.partition(" does not see")[0] for message in told] == [
+        assert blind == [
+            "the flight recorder",
             "the check for NaN",
             "TORCH_DISTRIBUTED_DEBUG=DETAIL",
         ]
         return
-    assert not told
+    assert blind == ["the flight recorder"] * (torch.__version__ < (2, 16))
     model = torch.nn.parallel.DistributedDataParallel(
         torch.nn.Linear(2, 2, device=ctx.device), process_group=groups[0]
     )
@@ -218,9 +220,8 @@ def with_debug_switches(ctx):
     assert model.module.bias.grad.tolist() == pytest.approx([1, 1], rel=0.02)
     with pytest.raises(RuntimeError, match="Detected mismatch between collectives"):
         dist.all_reduce(torch.ones(1 + ctx.rank), group=groups[1])
-    if torch.__version__ >= (2, 16):
-        with pytest.raises(RuntimeError, match="NaN"):
-            dist.all_reduce(torch.tensor([torch.nan]), group=groups[0])
+    with pytest.raises(RuntimeError, match="NaN"):
+        dist.all_reduce(torch.tensor([torch.nan]), group=groups[0])
 
 
 def test_debug_switches_work_or_warn_once():
@@ -239,7 +240,7 @@ def test_a_receive_from_any_rank_names_its_sender(ctx):
             assert (dist.recv(x, group=group), x.item()) == (1, 1)
 
 
-@pytest.mark.skipif(torch.__version__ < (2, 16), reason="this torch allows it on gloo alone")
+@pytest.mark.skipif(not HAS_BACKENDS, reason="this torch allows it on gloo alone")
 @on_ranks(2)
 def test_a_monitored_barrier_names_who_is_missing(ctx):
     with group_of("car") as group:

@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp_state
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 
 import mylib
@@ -42,11 +43,16 @@ def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
+def placements(tensor):
+    return getattr(tensor, "placements", None)
+
+
 def assert_parts_of(whole, model, attribute="data"):
     """Each parameter of `model`, or its gradient, is this rank's part of that of `whole`."""
     for (name, ours), theirs in zip(model.named_parameters(), whole.parameters(), strict=True):
         layer = model.get_submodule(name.rpartition(".")[0])
         offset = getattr(layer, "feature_offset", getattr(layer, "row_offset", 0))
+        assert placements(getattr(ours, attribute)) == placements(ours), name
         found, expected = local(getattr(ours, attribute)), getattr(theirs, attribute)
         for dim, size in enumerate(found.shape):
             expected = expected.narrow(dim, offset if size < expected.shape[dim] else 0, size)
@@ -71,7 +77,7 @@ def test_dtensors_are_chunks_and_have_no_extra_state(ctx):
     whole, model = whole_model(ctx), sharded_model(ctx, dtensor=True)
     assert model.state_dict().keys() == whole.state_dict().keys()
     assert torch.equal(model.up.weight.to_local(), whole.up.weight.chunk(3)[ctx.rank])
-    assert torch.equal(model.down.weight.full_tensor(), whole.down.weight)
+    assert torch.equal(model.down.weight.to_local(), whole.down.weight.chunk(3, dim=1)[ctx.rank])
     copy.deepcopy(model).load_state_dict(model.state_dict())
     # The last rank gets no row of 4.
     bag = nn.EmbeddingBag(4, 8, device=ctx.device)
@@ -83,7 +89,7 @@ def test_dtensors_are_chunks_and_have_no_extra_state(ctx):
         assert_close(layer(indices), bag(indices), atol=0.03, rtol=0)
 
 
-@on_ranks(2, timeout=600)
+@on_ranks(3, timeout=600)
 def test_a_model_of_dtensors_compiles(ctx):
     torch._dynamo.reset()
     whole, model = whole_model(ctx), sharded_model(ctx, dtensor=True)
@@ -178,6 +184,27 @@ def test_ddp_refuses_ranks_with_different_shards_and_leaves_them_whole(ctx, opti
 
 
 @on_ranks(2)
+def test_composable_ddp_refuses_ranks_with_different_shards(ctx):
+    from torch.distributed._composable import replicate
+
+    whole, model, indices = bags_and_a_linear(ctx)
+    shard = model[0].weight.clone()
+    with pytest.raises(ValueError, match="would mix up the shards of '0'"):
+        replicate(model)(indices)
+    assert torch.equal(model[0].weight, shard)
+    whole, model, indices = bags_and_a_linear(ctx)
+    assert_close(replicate(model, ignored_modules=[model[0]])(indices), whole(indices))
+
+
+@on_ranks(2)
+def test_ddp_names_the_remedy_for_dtensors(ctx):
+    alone, _ = dist.new_subgroups(1)
+    with pytest.raises(ValueError, match=r"cannot take the DTensors.*fully_shard"):
+        DistributedDataParallel(sharded_model(ctx, dtensor=True), process_group=alone)
+    dist.destroy_process_group(alone)
+
+
+@on_ranks(2)
 def test_ddp_may_be_told_to_leave_the_shards_alone(ctx):
     whole, model, indices = bags_and_a_linear(ctx)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["0.weight"])
@@ -204,12 +231,18 @@ def test_ddp_over_ranks_that_hold_the_same_shard(ctx, tmp_path):
 
 
 @on_ranks(2)
-def test_fsdp_refuses_ranks_with_different_plain_shards(ctx):
+def test_fsdp_refuses_ranks_with_different_plain_shards(ctx, tmp_path):
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.DeviceMesh.from_group(dist.group.WORLD, ctx.device.type)
     with pytest.raises(ValueError, match=r"different shards of a .*dtensor=mesh"):
         fully_shard(sharded_model(ctx), mesh=mesh)
+    bare = {"store": dist.FileStore(str(tmp_path / "store"), 2), "rank": ctx.rank, "world_size": 2}
+    with (
+        mylib.init(device=ctx.device, name="bare", **bare),
+        pytest.raises(ValueError, match="different shards"),
+    ):
+        fully_shard(sharded_model(ctx, group_name="bare"), mesh=mesh)
 
 
 @pytest.mark.parametrize("norm_type", [1, 2.0, math.inf])
@@ -224,6 +257,22 @@ def test_clipping_has_the_unsharded_norm(ctx, dtensor, norm_type):
         assert type(norm) is torch.Tensor
         assert_close(norm, nn.utils.clip_grad_norm_(whole.parameters(), max_norm, norm_type))
         assert_parts_of(whole, model, "grad")
+
+
+@on_ranks(2)
+def test_clipping_knows_a_renamed_shard_and_keeps_nan(ctx):
+    whole, model = whole_model(ctx), sharded_model(ctx)
+    for each in (whole, model):
+        prune.identity(each.up, "weight")
+        parametrize.register_parametrization(each.down, "weight", nn.Identity())
+        loss_of(each, seed=1).backward()
+    expected = nn.utils.clip_grad_norm_(whole.parameters(), 1e9)
+    assert_close(clip_grad_norm_(model.parameters(), 1e9), expected)
+    for value in (math.inf, math.nan):
+        model.zero_grad()
+        model.up.bias.grad = torch.full_like(model.up.bias, value if ctx.rank else 1)
+        norm = clip_grad_norm_(model.parameters(), 1, math.inf)
+        assert norm.item() == pytest.approx(value, nan_ok=True)
 
 
 @on_ranks(2)

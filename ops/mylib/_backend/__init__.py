@@ -17,6 +17,7 @@ from mylib._backend.backend import CarBackend
 from mylib._backend.channel import Channel, channel_beside
 from mylib._backend.collectives import Collectives
 from mylib._backend.group import CarGroup
+from mylib._backend.limits import warn_of_blind_tools
 from mylib._backend.options import NAME, BackendOptions, options_for
 from mylib._backend.place import Place
 
@@ -45,6 +46,7 @@ def _serving(group: dist.ProcessGroup | None, device_type: str) -> Collectives |
 
 def _create(told: Any, pg_options: object) -> CarBackend | CarGroup:
     """`told` is what torch tells the maker of a backend."""
+    warn_of_blind_tools()
     place = Place.of(told)
     world = _serving(dist.group.WORLD, "cuda") or _serving(dist.group.WORLD, "cpu")
     options = options_for(pg_options, world._given if world else None, place.timeout)

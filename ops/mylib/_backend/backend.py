@@ -10,9 +10,13 @@ from torch import Tensor
 
 from mylib import _torch_distributed
 from mylib._backend.collectives import Collectives
+from mylib._backend.messages import FromAnyRank
 from mylib._backend.options import BackendOptions, options_for
 from mylib._backend.place import Place
 from mylib._backend.wrappers import see_through
+
+_open: set["CarBackend"] = set()
+"""Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch 2.14 keeps only the C++ half of a backend alive."""
 
 
 class CarBackend(Collectives, _torch_distributed.Backend):
@@ -20,6 +24,15 @@ class CarBackend(Collectives, _torch_distributed.Backend):
         _torch_distributed.Backend.__init__(self, place.rank, place.size)
         see_through(CarBackend)
         self._open(place, given)
+        _open.add(self)
+
+    def shutdown(self) -> None:
+        _open.discard(self)
+        super().shutdown()
+
+    def abort(self) -> None:
+        _open.discard(self)
+        super().abort()
 
     @property
     def options(self) -> BackendOptions:
@@ -38,7 +51,7 @@ class CarBackend(Collectives, _torch_distributed.Backend):
         return self.allreduce(tensors, opts)
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> dist.Work:
-        return self._fallback.group.recv_anysource(list(tensors), tag)
+        return FromAnyRank(self._fallback.group.recv_anysource(list(tensors), tag))
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         timeout = getattr(opts, "timeout", opts)

@@ -356,7 +356,8 @@ class Collectives:
         if "reduce" in name:
             self._warn_of_lost_options(name, channel, tensors)
         opts = _torch_distributed.copy_of_options(args[-1])
-        call = functools.partial(self._fallback.run, name, *_copied(args[:-1]), opts)
+        inputs = _copied(args[1:-1], channel.input_for_later) if opts.asyncOp else args[1:-1]
+        call = functools.partial(self._fallback.run, name, _copied(args[0]), *inputs, opts)
         return self._submit(channel, f"c10d::{name}", call, outputs, tensors, opts, False)
 
     def _submit(

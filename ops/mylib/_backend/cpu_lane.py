@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.futures import Future
 from torch.profiler import record_function
@@ -24,6 +25,21 @@ from mylib._backend.work import Call, Work, late
 # After a call, the thread looks for the next one this much later. Waking it for each would take
 # longer than a small call does.
 _NAP_SECONDS = 2e-4
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether their ranges of memory meet. Slices of one buffer need not."""
+    if not _torch_distributed.is_alias(first, second):
+        return False
+    if first.layout is not torch.strided or second.layout is not torch.strided:
+        return True
+    return first.data_ptr() < _end_of(second) and second.data_ptr() < _end_of(first)
+
+
+def _end_of(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    reach = 1 + sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr() + reach * tensor.itemsize
 
 
 class CpuLane:
@@ -54,7 +70,7 @@ class CpuLane:
 
     def _copy_unless_unwritten(self, tensor: Tensor) -> Tensor:
         queued = list(self._unwritten.values())
-        if any(_torch_distributed.is_alias(tensor, each) for some in queued for each in some):
+        if any(_overlap(tensor, each) for some in queued for each in some):
             return tensor
         with _torch_distributed.without_autograd():
             return tensor.clone()

@@ -5,8 +5,6 @@ class makes up for that where it can, and warns where it cannot.
 """
 
 import functools
-import os
-import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,15 +15,12 @@ from torch import Tensor
 
 from mylib import _torch_distributed, _torch_modes
 from mylib._backend.collectives import Collectives, tensors_in
+from mylib._backend.limits import warn_once
 from mylib._backend.messages import Block
 from mylib._backend.options import NAME, BackendOptions, options_for
 from mylib._backend.place import Place
 
 _FALLBACKS = {"cpu": "gloo", "cuda": "nccl"}
-_SWITCHES = {
-    "the flight recorder": ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"),
-    "the check for NaN": ("TORCH_NCCL_NAN_CHECK", "TORCH_DIST_NAN_CHECK"),
-}
 
 
 class _EqualToProcessGroup(type(dist.ProcessGroup)):  # type: ignore[misc]
@@ -53,7 +48,7 @@ class CarGroup(Collectives, dist.ProcessGroup, metaclass=_EqualToProcessGroup):
         self._fallback.group.bound_device_id = self.bound_device_id
         # The methods that this class does not override go to those.
         _torch_distributed.give_backends(self, self._fallback.backends)
-        self._warn_of_limits()
+        self._warn_of_ignored_backends()
 
     def get_group_store(self) -> dist.Store:
         return self._place.store
@@ -79,7 +74,8 @@ class CarGroup(Collectives, dist.ProcessGroup, metaclass=_EqualToProcessGroup):
         group_desc: str | None = None,
     ) -> "CarGroup | None":
         name = group_name or f"{self._place.name}:split:{ranks}"
-        store = dist.PrefixStore(f"{name}/", self._place.store)
+        # Torch's name differs between ranks that have been in different numbers of groups.
+        store = dist.PrefixStore(f"split:{ranks}/", self._place.store)
         place = self._place.split(store, ranks, timeout or self._place.timeout, name)
         if place is None:
             return None
@@ -111,23 +107,7 @@ class CarGroup(Collectives, dist.ProcessGroup, metaclass=_EqualToProcessGroup):
             return work
         return self._end_block() if self._block.is_full() else None
 
-    def _warn_of_limits(self) -> None:
-        blind = [
-            tool
-            for tool, variables in _SWITCHES.items()
-            if any(os.environ.get(variable, "0") not in ("", "0") for variable in variables)
-        ]
-        if dist.get_debug_level() == dist.DebugLevel.DETAIL:
-            blind.append("TORCH_DISTRIBUTED_DEBUG=DETAIL")
-        for tool in blind:
-            _warn_once(f'{tool} does not see the calls of the "car" backend')
+    def _warn_of_ignored_backends(self) -> None:
         for kind, name in self._foreign.items():
             if name != _FALLBACKS.get(kind):
-                _warn_once(
-                    f'"{kind}:{name}" is ignored beside "car", which pairs with gloo or NCCL'
-                )
-
-
-@functools.cache
-def _warn_once(limit: str) -> None:
-    warnings.warn(f"{limit}, with torch {torch.__version__}; upgrade torch for that", stacklevel=1)
+                warn_once(f'"{kind}:{name}" is ignored beside "car", which pairs with gloo or NCCL')

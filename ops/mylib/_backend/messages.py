@@ -1,4 +1,4 @@
-"""Sends and receives that start together, as those of a coalescing block do."""
+"""The works of sends and receives."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,6 +13,23 @@ from torch.futures import Future
 from mylib import _torch_distributed
 from mylib._backend.channel import Channel
 from mylib._backend.work import NO_LIMIT, Work
+
+
+class FromAnyRank(Work):
+    """Wraps gloo's work, whose sender torch 2.14 would hide from the caller."""
+
+    def __init__(self, receive: dist.Work) -> None:
+        super().__init__()
+        self._receive = receive
+
+    def _wait(self, timeout: timedelta | None) -> None:
+        self._receive.wait(timeout or NO_LIMIT)
+
+    def is_completed(self) -> bool:
+        return self._receive.is_completed()
+
+    def _source_rank(self) -> int:
+        return self._receive._source_rank()
 
 
 class Block(Work):

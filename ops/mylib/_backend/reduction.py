@@ -11,6 +11,7 @@ from torch.distributed import ReduceOp
 
 BITWISE = ("band", "bor", "bxor")
 _FLOATING = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_WHOLE = (torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
 _NAMES = {kind.value: name.lower() for name, kind in ReduceOp.RedOpType.__members__.items()}
 _PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 
@@ -35,7 +36,8 @@ def reductions(codec: str) -> Callable[[Any, Tensor], Reduction]:
     known = functools.cache(functools.partial(_reduction, codec))
 
     def find(op: Any, tensor: Tensor) -> Reduction:
-        kind = int(getattr(op, "op", op))
+        # The hash of a ReduceOp is its enumerator, which takes a microsecond longer by name.
+        kind = hash(op)
         found = known(kind, tensor.dtype, tensor.layout)
         if kind != _PREMUL_SUM:
             return found
@@ -55,7 +57,8 @@ def _reduction(codec: str, kind: int, dtype: torch.dtype, layout: torch.layout) 
     is_sparse = layout is torch.sparse_coo
     is_whole = not (dtype.is_floating_point or dtype.is_complex)
     if (
-        (op in BITWISE and not is_whole)
+        (is_whole and dtype not in _WHOLE)
+        or (op in BITWISE and not is_whole)
         or (name == "premul_sum" and is_whole)
         or (op == "avg" and dtype == torch.bool)
         or (not is_sum and (dtype.is_complex or is_sparse))

@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mylib import _torch_distributed
+from mylib._backend.messages import FromAnyRank
 from mylib._backend.options import NAME
 from mylib._backend.work import Work, behind
 
@@ -39,7 +40,7 @@ def _see_through_holders() -> None:
     """The holder of a work gives a plain future, whose callbacks could make their collectives in a
     different order on each rank. It gives no error to Python, and in torch 2.14 never completes."""
     holder: Any = dist.Work
-    names = ("get_future", "exception", "is_success", "is_completed", "result")
+    names = ("get_future", "exception", "is_success", "is_completed", "result", "_source_rank")
     own = {name: getattr(holder, name) for name in names}
 
     def ours(work: dist.Work) -> Work | None:
@@ -67,6 +68,10 @@ def _see_through_holders() -> None:
         work = ours(self)
         return own["result"](self) if work is None else work.result()
 
-    for method in (get_future, exception, is_success, is_completed, result):
+    def _source_rank(self: dist.Work) -> Any:
+        work = ours(self)
+        return work._source_rank() if isinstance(work, FromAnyRank) else own["_source_rank"](self)
+
+    for method in (get_future, exception, is_success, is_completed, result, _source_rank):
         method.__doc__ = own[method.__name__].__doc__
         setattr(holder, method.__name__, method)

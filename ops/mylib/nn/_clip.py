@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,11 @@ from torch import Tensor
 
 from mylib._native import public
 from mylib.nn._sharded import live_layers
+
+# Torch's pruning and parametrizations keep a parameter under such a name.
+_RENAMING = re.compile(r"^parametrizations\.|\.original$|_orig$")
+# A maximum over the ranks may drop a NaN. So a NaN travels as infinity, and infinity as this.
+_LARGEST = torch.finfo(torch.float64).max
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +73,7 @@ def clip_grad_norm_(
             for spread, values in by_spread.items()
         ]
     )
-    total = parts.max() if order == math.inf else parts.sum() ** (1 / order)
+    total = _restored(parts.max()) if order == math.inf else parts.sum() ** (1 / order)
 
     factor = (float(max_norm) / (total + 1e-6)).clamp(max=1.0)
     gradients = [_local(each.grad) for each in listed if each.grad is not None]
@@ -82,10 +88,11 @@ def clip_grad_norm_(
 def _group_names() -> dict[int, str]:
     """For the shards of plain layers, by their id."""
     return {
-        id(shard): layer.group_name
+        id(parameter): layer.group_name
         for layer in live_layers
         if layer._dtensor_count is None
-        for shard in layer._shards().values()
+        for name, parameter in layer.named_parameters()
+        if _RENAMING.sub("", name) in layer._split_dims()
     }
 
 
@@ -109,5 +116,8 @@ def _local_values(gradient: Any, parameter: Any) -> Tensor:
 def _contribution(values: list[Tensor], order: float, device: torch.device) -> Tensor:
     norm = torch.nn.utils.get_total_norm([each for each in values if each.numel()], order)
     norm = norm.to(device, torch.float64)
-    # A maximum over the ranks may drop a NaN on some of them.
-    return norm.nan_to_num(math.inf, math.inf) if order == math.inf else norm**order
+    return norm.nan_to_num(math.inf, _LARGEST) if order == math.inf else norm**order
+
+
+def _restored(largest: Tensor) -> Tensor:
+    return largest.nan_to_num(posinf=math.nan).masked_fill(largest == _LARGEST, math.inf)

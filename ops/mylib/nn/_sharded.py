@@ -16,6 +16,24 @@ live_layers: "weakref.WeakSet[Sharded]" = weakref.WeakSet()
 """A plain parameter does not say that it is a shard. Its layer does."""
 
 
+class _ToLocal(torch.autograd.Function):
+    """As `to_local`, whose gradient has wrong strides if columns are split unevenly. Autograd then
+    copies that gradient, which in torch 2.11 gathers it on every rank."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Any:
+        ctx.spread = tensor.device_mesh, tensor.placements
+        ctx.shape, ctx.stride = tensor.shape, tensor.stride()
+        return tensor.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        dense = gradient.contiguous()
+        return DTensor.from_local(dense, *ctx.spread, shape=ctx.shape, stride=ctx.stride)
+
+
 class Sharded(nn.Module):
     """A layer of plain tensors has a `Layout` in its state dict. One of DTensors needs none."""
 
@@ -46,7 +64,7 @@ class Sharded(nn.Module):
 
     def _named_members(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _replicas.check_if_ddp_asks(Sharded)
+            _replicas.check_if_ddp_asks(self, Sharded)
         return super()._named_members(*args, **kwargs)
 
     def _split_dims(self) -> dict[str, int]:
@@ -77,7 +95,7 @@ class Sharded(nn.Module):
             return tensor
         from torch.distributed.tensor import DTensor
 
-        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+        return _ToLocal.apply(tensor) if isinstance(tensor, DTensor) else tensor
 
     @torch.no_grad()
     def _initialize(self, name: str, fill: Callable[[Tensor], object]) -> None:
