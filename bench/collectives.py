@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import common
-from common import KIB, MIB
+from bench import common
+from bench.common import KIB, MIB
 from mylib.testing import Context, Ranks
 
 SMALL = [8 * KIB, 64 * KIB, 256 * KIB]
@@ -107,7 +107,3 @@ def main() -> None:
         if size in LARGE
     ]
     print(f"Torch's second group takes {min(noise):.2f}x to {max(noise):.2f}x the first's time")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,21 +1,23 @@
-"""What the scripts share that draw the manual's plots from its tables. Needs matplotlib."""
+"""What the scripts share that draw the manual's plots from its tables. They need matplotlib."""
 
-from pathlib import Path
+import itertools
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-DOCS = Path(__file__).parents[1] / "docs"
+from bench import ROOT
+
+DOCS = ROOT / "docs"
+PAGE = DOCS / "performance.md"
 
 
-def table_with(page: Path, column: str) -> list[dict[str, str]]:
-    for paragraph in page.read_text().split("\n\n"):
-        rows = [
-            [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in paragraph.splitlines()
-        ]
-        if column in rows[0]:
-            return [dict(zip(rows[0], row, strict=True)) for row in rows[2:]]
-    raise ValueError(f"{page} has no table with a column {column!r}")
+def table_under(heading: str) -> list[dict[str, str]]:
+    """The rows of the first table after a level-3 heading of the page."""
+    lines = PAGE.read_text().splitlines()
+    after = lines[lines.index(f"### {heading}") :]
+    table = itertools.takewhile(bool, itertools.dropwhile(lambda line: line[:1] != "|", after))
+    head, _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
+    return [dict(zip(head, row, strict=True)) for row in rows]
 
 
 def panels(count: int, title: str) -> tuple[Any, Any]:
@@ -26,5 +28,5 @@ def panels(count: int, title: str) -> tuple[Any, Any]:
     return figure, axes
 
 
-def save_beside(page: Path, figure: Any) -> None:
-    figure.savefig(page.with_suffix(".svg"), metadata={"Date": None})
+def save(figure: Any, name: str) -> None:
+    figure.savefig(DOCS / name, metadata={"Date": None})

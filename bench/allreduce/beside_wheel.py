@@ -1,8 +1,9 @@
-"""Times car_allreduce beside that of another wheel: python bench/beside_wheel.py WHEEL
+"""Times car_allreduce beside that of another wheel.
 
-Each has ranks of its own, and they take turns.
+Each library has ranks of its own, and the two sets of ranks take turns.
 """
 
+import argparse
 import functools
 import shutil
 import statistics
@@ -14,9 +15,9 @@ from pathlib import Path
 
 import torch
 
-import common
 import mylib
-from common import KIB, MIB
+from bench import common
+from bench.common import KIB, MIB
 from mylib import _timing
 from mylib.testing import Context, Ranks, placement
 
@@ -64,11 +65,15 @@ def compare(world_size: int, other: Path) -> list[tuple[int, str, float, float, 
     return rows
 
 
-def main() -> None:
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    with tempfile.TemporaryDirectory() as other, zipfile.ZipFile(sys.argv[1]) as wheel:
-        wheel.extractall(other)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("wheel", type=Path, help="a wheel of mylib")
+
+
+def main(wheel: Path) -> None:
+    if not zipfile.is_zipfile(wheel):
+        sys.exit(f"{wheel} is not a wheel.")
+    with tempfile.TemporaryDirectory() as other, zipfile.ZipFile(wheel) as archive:
+        archive.extractall(other)
         # Both are timed by the same code, which an older wheel may lack.
         shutil.copy(_timing.__file__, Path(other, "mylib"))
         world_sizes = [2] if placement(1) == "cpu" else [2, 4, 8]
@@ -78,7 +83,3 @@ def main() -> None:
     mean = statistics.geometric_mean(row[-1] for row in rows)
     verdict = "met" if mean <= LIMIT else "MISSED"
     print(f"The geometric mean is {mean:.3f}; the limit of {LIMIT} is {verdict}")
-
-
-if __name__ == "__main__":
-    main()

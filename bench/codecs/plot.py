@@ -1,8 +1,7 @@
-"""Draws docs/codecs.svg from the tables in docs/codecs.md."""
+"""Draws docs/codecs.svg from the tables in docs/performance.md."""
 
-import plots
+from bench import plots
 
-PAGE = plots.DOCS / "codecs.md"
 CODECS = ["fp8", "int8", "int6", "int4"]
 LINKS = {"host": "Host memory, over PCIe", "nccl": "NCCL, over sockets", "p2p": "The card's memory"}
 
@@ -13,7 +12,7 @@ def main() -> None:
     for panel, (transport, title) in zip(panels, LINKS.items(), strict=True):
         rows = [
             r
-            for r in plots.table_with(PAGE, "Size")
+            for r in plots.table_under("Time by transport")
             if (r["Transport"], r["W"]) == (transport, "2")
         ]
         sizes = [row["Size"].replace(" ", "\n") for row in rows]
@@ -25,13 +24,9 @@ def main() -> None:
     panels[0].set_ylabel("Speed-up over no codec")
     panels[-1].legend()
 
-    changes = {row["Codec"]: row["Change"] for row in plots.table_with(PAGE, "Change")}
+    changes = {row["Codec"]: row["Change"] for row in plots.table_under("Accuracy")}
     heights = [float(changes[codec].rstrip("%")) for codec in CODECS]
     bars = quality.bar(CODECS, heights, color=["C0", "C1", "C2", "C3"])
     quality.bar_label(bars, [changes[codec] for codec in CODECS])
     quality.set(title="Rise in GPT-2's perplexity", ylabel="%", ymargin=0.12)
-    plots.save_beside(PAGE, figure)
-
-
-if __name__ == "__main__":
-    main()
+    plots.save(figure, "codecs.svg")

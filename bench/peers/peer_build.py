@@ -2,14 +2,17 @@
 
 import ctypes
 import importlib.util
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
+from bench import ROOT
+
 SOURCES = Path(__file__).parent
-LIBRARIES = SOURCES.parent / "build/bench"
+LIBRARIES = ROOT / "build/bench"
 
 
 def build(name: str, architecture: str = "native") -> None:
@@ -18,7 +21,7 @@ def build(name: str, architecture: str = "native") -> None:
     if library.exists():
         return
     package = importlib.util.find_spec("flashinfer")
-    if package is None or package.origin is None:
+    if package is None or package.origin is None or not shutil.which("nvcc"):
         sys.exit("This benchmark needs nvcc, and: pip install --no-deps flashinfer-python")
     data = Path(package.origin).parent / "data"
     LIBRARIES.mkdir(parents=True, exist_ok=True)

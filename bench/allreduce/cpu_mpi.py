@@ -7,9 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import common
+from bench import ROOT, common
 
-ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build/bench/cpu"
 PROGRAM = BUILD / "cpu_mpi"
 # Its own choice, and then recursive doubling, the ring, the segmented ring and Rabenseifner's.
@@ -44,8 +43,8 @@ def measure(algorithm: int) -> dict[int, tuple[float, float]]:
 
 
 def main() -> None:
-    if not shutil.which("mpicxx"):
-        sys.exit("This benchmark needs Open MPI (Debian: libopenmpi-dev)")
+    if not all(map(shutil.which, ["mpicxx", "mpirun", "cmake", "ninja"])):
+        sys.exit("This benchmark needs Open MPI (Debian: libopenmpi-dev), cmake and ninja on PATH.")
     build()
     runs = [measure(algorithm) for algorithm in ALGORITHMS]
     rows = []
@@ -55,7 +54,3 @@ def main() -> None:
     print("Microseconds a call, at W = 2\n")
     common.print_table(["Size", "mylib", "Open MPI's best", "Speed-up"], rows)
     common.print_speedup("8 KiB to 16 MiB", [row[-1] for row in rows], 1.2)
-
-
-if __name__ == "__main__":
-    main()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-import common
+from bench import common
 from mylib.testing import Context, Ranks
 
 CODECS = ["bf16", "fp8", "int8", "int6", "int4"]
@@ -50,7 +50,3 @@ def main() -> None:
     print(f"{where}\n\nShares of the copy's bandwidth\n")
     common.print_table(["dtype", "Codec", "Copy, TB/s", "Encode", "Decode"], rows)
     common.print_lowest_share(min(min(row[3:]) for row in rows), TARGET)
-
-
-if __name__ == "__main__":
-    main()

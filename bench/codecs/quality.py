@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-import common
+from bench import common
 from mylib._demo import DEFAULT_MODEL
 from mylib._demo.model import load
 from mylib._demo.shard import shard
@@ -46,21 +46,19 @@ def perplexity(context: Context, codec: str, text: str) -> float:
     return math.exp(sum(float(model(window, labels=window).loss) for window in windows) / WINDOWS)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path, help="a file of English prose")
-    text = parser.parse_args().text.read_text()
+
+
+def main(text: Path) -> None:
+    prose = text.read_text()
     rows, perplexities = [], {}
     with Ranks(2, placement="cpu") as ranks:
         for codec in CODECS:
             error, bits = ranks.run(error_on_normal_values, codec)[0]
-            value = perplexities[codec] = ranks.run(perplexity, codec, text, timeout=3600)[0]
+            value = perplexities[codec] = ranks.run(perplexity, codec, prose, timeout=3600)[0]
             change = f"{value / perplexities['none'] - 1:+.2%}"
             rows.append((codec, f"{bits:g}", f"{error:.2%}", value, change))
     common.print_table(["Codec", "Bits", "Error", "Perplexity", "Change"], rows)
     met = perplexities["int8"] <= perplexities["none"] * (1 + INT8_LIMIT)
     print(f"The limit of +{INT8_LIMIT:.1%} for int8 is {'met' if met else 'MISSED'}")
-
-
-if __name__ == "__main__":
-    main()

@@ -15,8 +15,8 @@ import transformers
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-import common
 import mylib
+from bench import common
 from mylib.testing import Context, Ranks
 
 MODEL = "distilbert/distilgpt2"
@@ -90,12 +90,13 @@ def draw(curves: dict[str, list[float]], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path, help="a file of English prose")
     parser.add_argument("--plot", type=Path, help="an SVG file for the curves")
-    arguments = parser.parse_args()
-    windows = windows_of(arguments.text.read_text())
+
+
+def main(text: Path, plot: Path | None) -> None:
+    windows = windows_of(text.read_text())
     with Ranks(2, placement="cpu") as ranks:
         exact = ranks.run(train, windows, "none", False, None, timeout=3600)[0]
         steps = STEPS_A_POINT * (len(exact) - 1)
@@ -110,9 +111,5 @@ def main() -> None:
         verdict = "" if limit is None else f"{limit:.0%}: {'met' if change <= limit else 'MISSED'}"
         rows.append((name, f"{curves[name][-1]:.4f}", f"{change:+.2%}", verdict))
     common.print_table(["Codec", "Held-out loss", "Change", "Limit"], rows)
-    if arguments.plot:
-        draw(curves, arguments.plot)
-
-
-if __name__ == "__main__":
-    main()
+    if plot:
+        draw(curves, plot)

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import peer_build
-from common import MIB
+from bench.common import MIB
+from bench.peers import peer_build
 from mylib._bench import symmetric
 from mylib.testing import Context
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import common
-from host_time import CALLS, on_host
+from bench import common
+from bench.allreduce.host_time import CALLS, on_host
 from mylib.testing import Context, Ranks
 
 ADDED_LIMIT = 10.0
@@ -63,7 +63,3 @@ def main() -> None:
             limit, is_met = f"{ADDED_LIMIT:g} added", ours - bare <= ADDED_LIMIT
         rows.append((name, ours, ours - bare, theirs, f"{limit}: {'met' if is_met else 'MISSED'}"))
     common.print_table(["Call", '"car"', "Added", f'"{peer}"', "Limit"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import common
+from bench import common
+from bench.tables.shards import BATCHES, FORMATS, Shards, zipf_indices
 from mylib.testing import Context, Ranks
-from tables import BATCHES, FORMATS, Shards, zipf_indices
 
 TARGET = 1.5
 
@@ -44,7 +44,3 @@ def main() -> None:
     print(f"W = 2: CPU processes, torch {torch.__version__}\n\nMilliseconds a call\n")
     common.print_table(["Format", "Batch", "mylib", "Peer", "Its lookups", "Speed-up"], rows)
     common.print_speedup("The lowest", [min(row[-1] for row in rows)], TARGET)
-
-
-if __name__ == "__main__":
-    main()

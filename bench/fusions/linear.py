@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import common
 import mylib
+from bench import common
 from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
@@ -106,7 +106,3 @@ def main() -> None:
     common.print_table([*head, "torch.mm and car_allreduce", "Speed-up"], over_host)
     common.print_speedup("All sizes", [row[-1] for row in table], 1.15)
     common.print_worst("All sizes", [row[-1] for row in table], 0.97)
-
-
-if __name__ == "__main__":
-    main()

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
-import common
+from bench import common
 from mylib.testing import Context, Ranks
 
 BACKENDS = ("gloo", "car")
@@ -93,7 +93,3 @@ def main() -> None:
     print("Milliseconds a token\n")
     common.print_table(["Width", "Layers", *BACKENDS, "Speed-up"], rows)
     common.print_worst("Beside gloo", [row[-1] for row in rows], 1.0)
-
-
-if __name__ == "__main__":
-    main()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import common
-from common import KIB, MIB
+from bench import common
+from bench.common import KIB, MIB
 from mylib.testing import Context, Ranks
 
 TARGETS = {8 * KIB: 10.0, 16 * MIB: 2.0}
@@ -57,7 +57,3 @@ def main() -> None:
     for (name, _, _, ratio), target in zip(rows, TARGETS.values(), strict=True):
         common.print_speedup(name, [ratio], target)
     common.print_workspace(result["workspace_bytes"], 32 * MIB)
-
-
-if __name__ == "__main__":
-    main()

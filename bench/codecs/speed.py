@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-import common
 import mylib
-from common import KIB, MIB
+from bench import common
+from bench.common import KIB, MIB
 from mylib.testing import Context, Ranks
 
 ERRORS = {"none": 0.01, "fp8": 0.04, "int8": 0.01, "int6": 0.035, "int4": 0.12}
@@ -72,7 +72,3 @@ def main() -> None:
             what = f"{codec} over {transport}, 4 to 64 MiB"
             common.print_speedup(what, ratios[transport, codec], target)
             print(f"    The lowest is {min(ratios[transport, codec]):.2f}x.")
-
-
-if __name__ == "__main__":
-    main()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-import common
+from bench import common
 from mylib.testing import Context, Ranks
 
 # Few enough for CUDA's queue, so that the host never waits for the GPU.
@@ -59,7 +59,3 @@ def main() -> None:
     print(
         f"{name}: {ratio:.2f}x; the limit of {TARGET}x is {'met' if ratio <= TARGET else 'MISSED'}"
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import common
-import flashinfer_peer
 import mylib
-import vllm_peer
-from common import KIB, MIB
+from bench import common
+from bench.common import KIB, MIB
+from bench.peers import flashinfer_peer, vllm_peer
 from mylib import _tune
 from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
@@ -162,28 +161,27 @@ def report(results: dict[int, dict[str, Any]], setting: str, kind: str) -> None:
             print_span("untuned, beside symm_mem", of_torch, low, high, target)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-sizes", type=int, nargs="+", choices=[2, 4, 8], default=[2, 4, 8])
     parser.add_argument("--no-gemms", action="store_true", help="only back to back")
-    parser.add_argument("--json", type=Path, help="where to write the time of every form")
-    options = parser.parse_args()
+    parser.add_argument(
+        "--json", dest="json_file", type=Path, help="where to write the time of every form"
+    )
+
+
+def main(world_sizes: list[int], no_gemms: bool, json_file: Path | None) -> None:
     common.require_gpu()
     flashinfer_peer.build()
     vllm_peer.build()
     results = {}
-    for world_size in options.world_sizes:
+    for world_size in world_sizes:
         with Ranks(world_size, env=symmetric.ENVIRONMENT) as ranks:
-            result = ranks.run(measure, SIZES, not options.no_gemms, timeout=common.TIMEOUT)[0]
+            result = ranks.run(measure, SIZES, not no_gemms, timeout=common.TIMEOUT)[0]
         print(f"W = {world_size}: {result['where']}", flush=True)
         results[world_size] = result
-        if options.json:
-            options.json.write_text(json.dumps({"version": 1, "world_sizes": results}))
+        if json_file:
+            json_file.write_text(json.dumps({"version": 1, "world_sizes": results}))
     for setting in result["times"]:
         for kind in KINDS:
             report(results, setting, kind)
     common.print_workspace(max(each["workspace_bytes"] for each in results.values()), 128 * MIB)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-import common
 import mylib
+from bench import common
+from bench.tables.shards import BATCHES, DIM, FORMATS, ROWS, TABLES, Shards, zipf_indices
 from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
-from tables import BATCHES, DIM, FORMATS, ROWS, TABLES, Shards, zipf_indices
 
 VOCABULARY, HIDDEN = 2**17, 4096
 TOKENS = [1, 4, 16, 64, 256]
@@ -121,7 +121,3 @@ def main() -> None:
         print()
         common.print_table(["W", "Work", "mylib", "Peer", "Speed-up"], tables[work])
         common.print_speedup(work.__name__, [row[-1] for row in tables[work]], target)
-
-
-if __name__ == "__main__":
-    main()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import common
+from bench import common
 from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
@@ -116,7 +116,3 @@ def main() -> None:
             table.append((world_size, batch, *ours, theirs, theirs / ours[0]))
     print("\nMilliseconds a step\n")
     common.print_table(["W", "Batch", *OURS, "symm_mem", "Speed-up"], table)
-
-
-if __name__ == "__main__":
-    main()

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import torch
 
-import common
+from bench import common
+from bench.tables.shards import BAG, FORMATS, ROWS, TABLES, Shards
 from mylib.testing import Context, Ranks
-from tables import BAG, FORMATS, ROWS, TABLES, Shards
 
 BATCH = 8192
 TARGET = 0.6
@@ -44,7 +44,3 @@ def main() -> None:
     print(f"{where}\n")
     common.print_table(["Format", "Microseconds", "Copy, TB/s", "Share of that"], rows)
     common.print_lowest_share(min(row[-1] for row in rows), TARGET)
-
-
-if __name__ == "__main__":
-    main()

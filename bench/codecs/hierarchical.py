@@ -6,8 +6,8 @@ import os
 
 import torch
 
-import common
 import mylib
+from bench import common
 from mylib.testing import Context, Ranks
 
 SIZE = 16 * common.MIB
@@ -38,7 +38,3 @@ def main() -> None:
     print(f"2 x 2 ranks: {where}\n\nMicroseconds a call\n")
     common.print_table(["NCCL's allreduce", "bf16", "int8"], [list(times.values())])
     common.print_speedup("int8 over bf16", [times["bf16"] / times["int8"]], 1.6)
-
-
-if __name__ == "__main__":
-    main()

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import common
-import flashinfer_peer
 import mylib
+from bench import common
+from bench.peers import flashinfer_peer
 from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
@@ -95,7 +95,3 @@ def main() -> None:
         ratios = [row[-1] for row in table if row[2] in sizes]
         common.print_speedup(f"{sizes[0]} to {sizes[-1]} tokens", ratios, target)
     common.print_worst("Beside the unfused form", [row[5] / row[3] for row in table], 1)
-
-
-if __name__ == "__main__":
-    main()

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import common
 import mylib
+from bench import common
 from mylib.testing import Context, Ranks
 
 WIDTH, LAYERS, BATCH, STEPS = 2048, 8, 8, 3
@@ -71,7 +71,3 @@ def main() -> None:
     if torch.cuda.is_available():
         for name, _, ratio in rows[1:]:
             common.print_speedup(name, [ratio], TARGET)
-
-
-if __name__ == "__main__":
-    main()

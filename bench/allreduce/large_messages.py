@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-import common
-from common import MIB
+from bench import common
+from bench.common import MIB
 from mylib.testing import Context, Ranks
 
 Row = tuple[str, float, float, float]
@@ -42,7 +42,3 @@ def main() -> None:
         where, rows = ranks.run(measure, timeout=common.TIMEOUT)[0]
     print(f"W = 2: {where}\n")
     common.print_table(["Message", "MiB", "Milliseconds", "GB/s"], rows)
-
-
-if __name__ == "__main__":
-    main()

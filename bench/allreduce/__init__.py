@@ -1,0 +1,1 @@
+"""Benchmarks of the plain allreduce, on GPUs and on the CPU."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the speed and the accuracy of the codecs."""

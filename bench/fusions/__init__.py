@@ -1,0 +1,1 @@
+"""Benchmarks of the allreduce fused with a norm or a GEMM."""

@@ -1,0 +1,1 @@
+"""Wrappers that let the benchmarks call the kernels of other libraries."""

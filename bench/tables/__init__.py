@@ -1,0 +1,1 @@
+"""Benchmarks of lookups in sharded tables, and of the sparse allreduce."""
