@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -41,7 +42,48 @@ def test_the_diffs_come_from_code_that_runs(page):
     assert shown <= run
 
 
+def prose_of(page):
+    """The page without its fenced code, where a # starts no heading and brackets make no link."""
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors_of(page):
+    """The anchors that GitHub gives to the page's headings."""
+    anchors = set()
+    for heading in re.findall(r"^#{1,6} +(.*?)(?: +#+)? *$", prose_of(page), re.MULTILINE):
+        shown = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", heading)
+        slug = re.sub(r"[^\w\- ]", "", shown.lower()).replace(" ", "-")
+        candidates = itertools.chain([slug], (f"{slug}-{n}" for n in itertools.count(1)))
+        anchors.add(next(each for each in candidates if each not in anchors))
+    return anchors
+
+
+def broken_links(page):
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists():
+            return False
+        return not anchor or target.suffix != ".md" or anchor in anchors_of(target)
+
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page))
+    return [link for link in links if not leads_somewhere(link)]
+
+
 def test_links():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    broken = [f"{page.name} links to {link}" for page in pages for link in broken_links(page)]
+    assert not broken, "\n".join(broken)
+
+
+def test_broken_links_are_found(tmp_path):
+    (tmp_path / "other.md").write_text(
+        '# The "car" backend\n## `car_linear`, 2.0 & [more](page.md)\n## Limits\n### Limits\n'
+        "```sh\n# comment\n```\n"
+    )
+    anchors = ["the-car-backend", "car_linear-20--more", "limits", "limits-1"]
+    good = ["other.md", "#own-heading", *(f"other.md#{anchor}" for anchor in anchors)]
+    bad = ["absent.md", "#limits", "other.md#own-heading", "other.md#limits-2", "other.md#comment"]
+    page = tmp_path / "page.md"
+    page.write_text("# Own heading\n" + "".join(f"[text]({link})\n" for link in good + bad))
+    assert broken_links(page) == bad
