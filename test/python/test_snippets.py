@@ -40,6 +40,17 @@ def run_snippets(ctx, folder):
     assert_close(run("codecs.md", x=x)["y"], 2 * x, rtol=0, atol=0.1)
     assert 0 < run("codecs.md", x=x)["error"].abs().max() < 0.5
 
+    table, indices = (
+        torch.randn(200, 8, device=ctx.device),
+        torch.tensor([3, 150], device=ctx.device),
+    )
+    rows = run("tables.md", table=table, indices=indices, rank=ctx.rank)["rows"]
+    assert_close(rows, table[indices])
+    assert_close(run("collectives.md", x=x, world_size=ctx.world_size)["whole"], 2 * x)
+
+    found = run("fusions.md", x=x, weight=x[:2], residual=x, norm_weight=x[0])
+    assert_close(found["y"], 2 * x @ x[:2].T, rtol=1e-4, atol=1e-4)
+    assert_close(found["normed"], torch.rms_norm(3 * x, [64], x[0], eps=1e-5))
     operands = {"input": x, "residual": x + 1, "weight": x[0], "eps": 1e-5, "bias": x[1]}
     found = run(
         "fusions.md",
@@ -70,6 +81,7 @@ def run_snippets(ctx, folder):
 
     # The ranks have their process group already.
     ctx.comm.close()
+    assert_close(run("operators.md", x=x)["y"], 2 * x)
     with mock.patch.object(dist, "init_process_group"):
         assert_close(run("README.md", x=x)["y"], 2 * x, rtol=0, atol=0.1)
     return counts
