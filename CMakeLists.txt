@@ -23,8 +23,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${CAR_WERROR})
 
 # No fused multiply-add, on either side: the CPU and the GPU give the same bits.
+# Kernels call the standard library's constexpr functions, such as std::min and std::bit_cast.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off>"
-                    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>")
+                    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr>")
 
 if(CAR_HOOKS)
   add_compile_definitions(CAR_HOOKS)

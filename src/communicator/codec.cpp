@@ -1,9 +1,9 @@
 #include "car/codec.h"
 
-#include "communicator/arguments.h"
 #include "communicator/engine.h"
 #include "compute/cpu_compute.h"
 #include "format/codec.h"
+#include "operators/checks.h"
 
 namespace car {
 namespace {

@@ -1,10 +1,7 @@
 // Runs calls on the CPU, over shared memory, before it returns.
 
-#include "collective/cpu_lookups.h"
-#include "collective/staged_allreduce.h"
 #include "communicator/engine.h"
 #include "compute/cpu_compute.h"
-#include "compute/cpu_norm.h"
 #include "compute/cpu_rows.h"
 #include "exchange/shm_channels.h"
 #include "exchange/shm_exchange.h"
@@ -24,50 +21,27 @@ class CpuEngine final : public Engine {
   CpuEngine(Agreement agreement, const Patience& patience)
       : topology_(std::move(agreement.topology)),
         neighbours_(std::move(agreement.neighbours)),
-        desks_(*neighbours_, patience,
+        peers_(*neighbours_, patience,
                ShmExchange::roomBytes(topology_.worldSize) +
                    ShmChannels::roomBytes(topology_.worldSize)),
-        exchange_(desks_, neighbours_->userHeaps),
-        channels_(desks_, ShmExchange::roomBytes(topology_.worldSize), compute_),
-        scratch_(Scratch::kBuffers * kScratchBytes),
-        staged_(neighbours_->mesh.rank(), topology_.worldSize,
-                Scratch::in(scratch_.data(), kScratchBytes)) {
-    neighbours_->mesh.onWait([this] { desks_.throwIfFailed(); });
+        exchange_(peers_, neighbours_->userHeaps),
+        channels_(peers_, ShmExchange::roomBytes(topology_.worldSize), compute_),
+        scratch_(Scratch::kBuffers * kScratchBytes) {
+    neighbours_->mesh.onWait([this] { peers_.throwIfFailed(); });
   }
 
   Topology& topology() override { return topology_; }
   std::string hardware() const override { return processorName() + ", shared memory"; }
-  size_t workspaceBytes() const override { return desks_.workspaceBytes() + scratch_.size(); }
+  size_t workspaceBytes() const override { return peers_.workspaceBytes() + scratch_.size(); }
 
-  void allreduce(const Allreduce& call, Schedule schedule, Stream /*stream*/) override {
-    announce(signatureOf(call.spec));
-    staged_.run(call, schedule.method, exchange_, compute_);
-  }
-
-  void normalize(const NormedAllreduce& call, Schedule schedule, Stream /*stream*/) override {
-    announce(signatureOf(call.spec));
-    staged_.run(call.sum, schedule.method, exchange_, compute_);
-    normalizeOnCpu(call.task);
-  }
-
-  void linear(const Linear& call, const TilePlan& plan, Stream /*stream*/) override {
-    if (!call.multiplyOnCpu) {
-      throw std::invalid_argument("multiplyOnCpu is needed, since the CPU engine has no GEMM");
+  void run(const PlannedCall& call, Stream /*stream*/) override {
+    if (call.signature.options != 0) {
+      announce(call.signature);
     }
-    call.multiplyOnCpu();
-    announce(signatureOf(call.spec));
-    staged_.run(call.sum, plan.scheduleOf(topology_, call.sum.spec).method, exchange_, compute_);
-  }
-
-  void rearrange(const Rearrangement& call, MoveSchedule /*schedule*/, Stream /*stream*/) override {
-    Steps steps = open(call.signature);
-    CpuRows rows;
-    car::rearrange(call, steps, rows);
-  }
-
-  Route transfer(const Messages& messages, Stream /*stream*/) override {
-    channels_.transfer(messages, refusals_);
-    return Route::kCustom;
+    const Scratch scratch = Scratch::in(scratch_.data(), kScratchBytes);
+    call.runOnCpu({{peers_.rank(), topology_, exchange_, compute_, rows_, memory_, scratch},
+                   channels_,
+                   refusals_});
   }
 
   Mapping allocate(size_t bytes) override {
@@ -77,32 +51,15 @@ class CpuEngine final : public Engine {
     return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes, refusals_);
   }
 
-  void lookUp(const Checked<Embedding>& checked, Route /*route*/, Stream /*stream*/) override {
-    Steps steps = open(checked.spec);
-    lookUpOnCpu(checked.call, steps);
-  }
-
-  void lookUp(const Checked<EmbeddingBags>& checked, Route /*route*/, Stream /*stream*/) override {
-    Steps steps = open(checked.spec);
-    lookUpOnCpu(checked.call, steps);
-  }
-
-  void sparseAllreduce(const Checked<SparseAllreduce>& checked, const SparseAllocator& allocate,
-                       Route /*route*/, Stream /*stream*/) override {
-    Steps steps = open(checked.spec);
-    CpuRows rows;
-    allreduceRows(checked.call, allocate, steps, rows);
-  }
-
   void setRefusals(uint64_t count, Stream /*stream*/) override { refusals_ = count; }
   void setRefusals(const RefusedMessages& refused, Stream /*stream*/) override {
     channels_.setRefused(refused);
   }
   void drain(Stream /*stream*/) override {}
   void close() override { neighbours_->roster.leave(); }
-  void throwIfFailed() override { desks_.throwIfFailed(); }
-  void throwIfComplained() override {}
-  void stop(const std::string& reason) override { desks_.stop(reason); }
+  void throwIfFailed() override { peers_.throwIfFailed(); }
+  void throwIfBadIndex() override {}
+  void stop(const std::string& reason) override { peers_.stop(reason); }
 
  private:
   void announce(Signature signature) {
@@ -110,27 +67,15 @@ class CpuEngine final : public Engine {
     exchange_.announce(signature);
   }
 
-  Steps open(const DigestedSpec& spec) { return open(signatureOf(spec)); }
-
-  Steps open(const Signature& signature) {
-    announce(signature);
-    return {neighbours_->mesh.rank(),
-            topology_,
-            exchange_,
-            compute_,
-            memory_,
-            Scratch::in(scratch_.data(), kScratchBytes)};
-  }
-
   Topology topology_;
   std::unique_ptr<Neighbours> neighbours_;
   CpuCompute compute_;
-  Desks desks_;
+  CpuRows rows_;
+  ShmPeers peers_;
   ShmExchange exchange_;
   ShmChannels channels_;
   MemoryAccess memory_{borrowOnHost, std::memcpy};
   std::vector<std::byte> scratch_;
-  StagedAllreduce staged_;
   uint64_t refusals_ = 0;
 };
 

@@ -1,13 +1,10 @@
 // Queues calls on a GPU, in order.
 
-#include "communicator/gpu_linear.h"
-#include "communicator/gpu_messages.h"
-#include "communicator/gpu_moves.h"
-#include "communicator/gpu_norm.h"
+#include "communicator/gpu_setup.h"
+#include "communicator/stream_order.h"
 #include "compute/cuda_compute.h"
-#include "compute/cuda_rows.h"
 #include "exchange/control_kernels.h"
-#include "fused/lookups.h"
+#include "operators/gpu_call.h"
 
 namespace car {
 namespace {
@@ -16,141 +13,30 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
  public:
   CudaEngine(Bootstrap& bootstrap, Agreement agreement, const std::optional<Hosts>& hosts,
              const Gpu& gpu, const Options& options)
-      : site_(bootstrap, std::move(agreement), gpu,
-              options.loadNccl ? GpuSite::Nccl::kLoad : GpuSite::Nccl::kIfLoaded),
-        staged_(bootstrap.rank(), bootstrap.worldSize(), site_.scratch),
+      : resources_(bootstrap, std::move(agreement), gpu,
+                   options.loadNccl ? GpuSetup::Nccl::kLoad : GpuSetup::Nccl::kIfLoaded),
         patience_(bootstrap.patience()),
         borrow_(options.borrow ? options.borrow : borrowOnStream) {
     if (hosts && !options.deterministic && options.transport == Transport::kAuto) {
-      site_.connectHosts(bootstrap, *hosts);
+      resources_.connectHosts(bootstrap, *hosts);
     }
-    if (site_.neighbours) {
-      site_.neighbours->mesh.watch([this](int peer) {
-        return site_.neighbours->roster.isGone(peer) || site_.watchdog->hasStopped(peer);
+    if (resources_.neighbours) {
+      resources_.neighbours->mesh.watch([this](int peer) {
+        return resources_.neighbours->roster.isGone(peer) || resources_.watchdog->hasStopped(peer);
       });
-      site_.neighbours->mesh.onWait([this] { site_.watchdog->throwIfFailed(); });
+      resources_.neighbours->mesh.onWait([this] { resources_.watchdog->throwIfFailed(); });
     }
   }
 
-  Topology& topology() override { return site_.topology; }
-  std::string hardware() const override { return site_.hardware(); }
-  size_t workspaceBytes() const override { return site_.workspaceBytes; }
+  Topology& topology() override { return resources_.topology; }
+  std::string hardware() const override { return resources_.hardware(); }
+  size_t workspaceBytes() const override { return resources_.workspaceBytes; }
 
-  void allreduce(const Allreduce& call, Schedule schedule, Stream stream) override {
-    inOrder(signatureOf(call.spec), stream,
-            [&](const GpuCall& on) { on.allreduce(call, schedule); });
-  }
-
-  void normalize(const NormedAllreduce& call, Schedule schedule, Stream stream) override {
-    inOrder(signatureOf(call.spec), stream,
-            [&](const GpuCall& on) { queueNorm(on, call, schedule); });
-  }
-
-  void linear(const Linear& call, const TilePlan& plan, Stream stream) override {
-    inOrder(signatureOf(call.spec), stream,
-            [&](const GpuCall& on) { linear_.queue(on, call, plan); });
-  }
-
-  void rearrange(const Rearrangement& call, MoveSchedule schedule, Stream stream) override {
-    inOrder(call.signature, stream, [&](const GpuCall& on) { queueMoves(on, call, schedule); });
-  }
-
-  Route transfer(const Messages& messages, Stream stream) override {
-    Route route{};
-    inOrder({}, stream, [&](const GpuCall& on) { route = queueMessages(on, messages); });
-    return route;
-  }
-
-  void lookUp(const Checked<Embedding>& checked, Route route, Stream stream) override {
-    lookUpWith<GpuEmbedding>(checked, route, stream);
-  }
-
-  void lookUp(const Checked<EmbeddingBags>& checked, Route route, Stream stream) override {
-    lookUpWith<GpuBags>(checked, route, stream);
-  }
-
-  void sparseAllreduce(const Checked<SparseAllreduce>& checked, const SparseAllocator& allocate,
-                       Route route, Stream stream) override {
-    if (const GpuScope scope(site_.gpu); isCapturing(stream)) {
-      throw std::invalid_argument(
-          "the sparse allreduce cannot be captured in a CUDA graph, since the size of its result "
-          "depends on the indices; call it outside the graph");
+  void run(const PlannedCall& call, Stream stream) override {
+    const GpuScope scope(resources_.gpu);
+    if (call.whyNotCaptured != nullptr && isCapturing(stream)) {
+      throw std::invalid_argument(call.whyNotCaptured);
     }
-    std::vector<Layout> outputs;
-    const SparseAllocator remember = [&](int64_t rows) {
-      const SparseOutput made = allocate(rows);
-      outputs = {flatLayout(made.indices, DType::kInt64, rows),
-                 flatLayout(made.values, checked.call.values.dtype, rows * checked.call.width)};
-      return made;
-    };
-    inOrder(signatureOf(checked.spec), stream, [&](const GpuCall& on) {
-      const auto poison = [&] {
-        for (const Layout& output : outputs) {
-          on.poisonIfFailed(output);
-        }
-      };
-      on.inSteps(route, poison, [&](Steps& steps) {
-        CudaRows rows(on.memory, stream);
-        allreduceRows(checked.call, remember, steps, rows);
-      });
-    });
-  }
-
-  Mapping allocate(size_t bytes) override {
-    const GpuScope scope(site_.gpu);
-    const BesideCapture besideCapture;
-    if (site_.group.heaps[0] == nullptr || site_.group.heapsOnHost) {
-      return allocateOnGpu(site_.gpu, bytes);
-    }
-    PeerMemory memory(site_.gpu);
-    return site_.neighbours->userHeaps.allocate(site_.neighbours->mesh, memory, bytes, refusals_);
-  }
-
-  void setRefusals(uint64_t count, Stream stream) override {
-    refusals_ = count;
-    setCounts(stream, [&](Stream on) { setWord(&site_.group.state->refusals, count, on); });
-  }
-
-  void setRefusals(const RefusedMessages& refused, Stream stream) override {
-    setCounts(stream, [&](Stream on) {
-      for (int peer = 0; peer < site_.group.worldSize; ++peer) {
-        for (const Operator kind : {Operator::kSend, Operator::kRecv}) {
-          setWord(&site_.countsOf(kind, peer)->refusals, refused.of(kind, peer).word, on);
-        }
-      }
-    });
-  }
-
-  // Needs no deadline of its own, since the calls that it waits for have theirs.
-  void drain(Stream stream) override {
-    const GpuScope scope(site_.gpu);
-    for (Wait wait(patience_); !order_.isIdle(stream); wait.pause()) {
-      wait.expired();
-    }
-  }
-
-  void close() override { site_.close(); }
-
-  void throwIfFailed() override { site_.watchdog->throwIfFailed(); }
-  void throwIfComplained() override { site_.watchdog->throwIfComplained(); }
-  void stop(const std::string& reason) override { site_.stop(reason); }
-
- private:
-  // Counts of refusals live on the GPU, so that replays of older graphs carry them too.
-  void setCounts(Stream stream, const std::function<void(Stream)>& set) {
-    const GpuScope scope(site_.gpu);
-    if (isCapturing(stream)) {
-      site_.runNow(set);
-    } else {
-      order_.enter(stream);
-      set(stream);
-    }
-  }
-
-  // Lets `body(GpuCall)` queue one call.
-  template <class Body>
-  void inOrder(const Signature& signature, Stream stream, const Body& body) {
-    const GpuScope scope(site_.gpu);
     const bool capturing = order_.enter(stream);
     if (capturing && order_.isNewCapture()) {
       order_.retain(shared_from_this());
@@ -160,9 +46,10 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
         order_.leaveCapture(stream);
       }
     };
+    const auto retain = [this](std::shared_ptr<void> kept) { order_.retain(std::move(kept)); };
     try {
-      body(GpuCall{site_, order_, staged_, memoryOn(stream), signature, site_.group, stream,
-                   capturing});
+      call.queueOnGpu({resources_, resources_.group, memoryOn(stream), retain, call.signature,
+                       call.route, stream, capturing});
     } catch (const std::invalid_argument&) {
       // The capture goes on, and its next call may wait for this one.
       leave();
@@ -171,40 +58,76 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     leave();
   }
 
+  Mapping allocate(size_t bytes) override {
+    const GpuScope scope(resources_.gpu);
+    const BesideCapture besideCapture;
+    if (resources_.group.heaps[0] == nullptr || resources_.group.heapsOnHost) {
+      return allocateOnGpu(resources_.gpu, bytes);
+    }
+    PeerMemory memory(resources_.gpu);
+    return resources_.neighbours->userHeaps.allocate(resources_.neighbours->mesh, memory, bytes,
+                                                     refusals_);
+  }
+
+  void setRefusals(uint64_t count, Stream stream) override {
+    refusals_ = count;
+    setCounts(stream, [&](Stream on) { setWord(&resources_.group.state->refusals, count, on); });
+  }
+
+  void setRefusals(const RefusedMessages& refused, Stream stream) override {
+    setCounts(stream, [&](Stream on) {
+      for (int peer = 0; peer < resources_.group.worldSize; ++peer) {
+        for (const Operator kind : {Operator::kSend, Operator::kRecv}) {
+          setWord(&resources_.countsOf(kind, peer)->refusals, refused.of(kind, peer).word, on);
+        }
+      }
+    });
+  }
+
+  // Needs no deadline of its own, since the calls that it waits for have theirs.
+  void drain(Stream stream) override {
+    const GpuScope scope(resources_.gpu);
+    for (Wait wait(patience_); !order_.isIdle(stream); wait.pause()) {
+      wait.expired();
+    }
+  }
+
+  void close() override { resources_.close(); }
+
+  void throwIfFailed() override { resources_.watchdog->throwIfFailed(); }
+  void throwIfBadIndex() override { resources_.watchdog->throwIfBadIndex(); }
+  void stop(const std::string& reason) override { resources_.stop(reason); }
+
+ private:
+  // Counts of refusals live on the GPU, so that replays of older graphs carry them too.
+  void setCounts(Stream stream, const std::function<void(Stream)>& set) {
+    const GpuScope scope(resources_.gpu);
+    if (isCapturing(stream)) {
+      resources_.runNow(set);
+    } else {
+      order_.enter(stream);
+      set(stream);
+    }
+  }
+
   MemoryAccess memoryOn(Stream stream) {
     return {[this, stream](size_t bytes) {
               return std::static_pointer_cast<std::byte>(borrow_(bytes, stream));
             },
             [this, stream](void* to, const std::byte* from, size_t bytes) {
-              site_.mailbox.post(from, bytes, stream);
-              if (!site_.mailbox.arrivesSoon()) {
+              resources_.mailbox.post(from, bytes, stream);
+              if (!resources_.mailbox.arrivesSoon()) {
                 drain(stream);
                 // The rest of this call must still be ordered before the next.
                 order_.enter(stream);
               }
               throwIfFailed();
-              site_.mailbox.collect(to, bytes);
+              resources_.mailbox.collect(to, bytes);
             }};
   }
 
-  template <class Lookup, class Call>
-  void lookUpWith(const Checked<Call>& checked, Route route, Stream stream) {
-    inOrder(signatureOf(checked.spec), stream, [&](const GpuCall& on) {
-      const LookupSite site{site_.group, on.memory, site_.scratch.bias, site_.witnesses, stream};
-      const auto poison = [&] { on.poisonIfFailed(checked.call.output); };
-      Lookup lookup(checked.call, site);
-      if (route == Route::kNccl || site_.group.worldSize == 1 || !canFuse(checked.call)) {
-        on.inSteps(route, poison, [&](Steps& steps) { lookup.runStaged(steps); });
-      } else if (runFused(lookup, on.signature, site_.topology) > 1) {
-        poison();
-      }
-    });
-  }
-
-  GpuSite site_;
+  GpuSetup resources_;
   StreamOrder order_;
-  StagedAllreduce staged_;
-  GpuLinear linear_{site_};
   Patience patience_;
   decltype(Options::borrow) borrow_;
   uint64_t refusals_ = 0;

@@ -3,15 +3,18 @@
 
 #include <memory>
 
-#include "communicator/linear_arguments.h"
-#include "communicator/move_arguments.h"
-#include "communicator/norm_arguments.h"
-#include "communicator/table_arguments.h"
+#include "exchange/refusals.h"
 #include "link/neighbours.h"
+#include "operators/descriptor.h"
 #include "plan/hosts.h"
-#include "plan/tiles.h"
 
 namespace car {
+
+/// A Descriptor without its type.
+struct PlannedCall : CallPlan {
+  std::function<void(const CpuCall&)> runOnCpu;
+  std::function<void(const GpuCall&)> queueOnGpu;
+};
 
 /// The communicator makes one call at a time, except where a method says otherwise.
 class Engine {
@@ -24,17 +27,8 @@ class Engine {
   virtual std::string hardware() const = 0;
   virtual size_t workspaceBytes() const = 0;
 
-  virtual void allreduce(const Allreduce& call, Schedule schedule, Stream stream) = 0;
-  virtual void normalize(const NormedAllreduce& call, Schedule schedule, Stream stream) = 0;
-  virtual void linear(const Linear& call, const TilePlan& plan, Stream stream) = 0;
-  virtual void rearrange(const Rearrangement& call, MoveSchedule schedule, Stream stream) = 0;
-  virtual Route transfer(const Messages& messages, Stream stream) = 0;
+  virtual void run(const PlannedCall& call, Stream stream) = 0;
   virtual Mapping allocate(size_t bytes) = 0;
-
-  virtual void lookUp(const Checked<Embedding>& checked, Route route, Stream stream) = 0;
-  virtual void lookUp(const Checked<EmbeddingBags>& checked, Route route, Stream stream) = 0;
-  virtual void sparseAllreduce(const Checked<SparseAllreduce>& checked,
-                               const SparseAllocator& allocate, Route route, Stream stream) = 0;
 
   /// How many calls this rank has skipped. Later calls fail unless all ranks have the same count.
   virtual void setRefusals(uint64_t count, Stream stream) = 0;
@@ -50,7 +44,7 @@ class Engine {
   /// Any thread may call these three at any time.
   virtual void throwIfFailed() = 0;
   /// Throws std::out_of_range, once, if a kernel has met a bad index or offset.
-  virtual void throwIfComplained() = 0;
+  virtual void throwIfBadIndex() = 0;
   virtual void stop(const std::string& reason) = 0;
 };
 

@@ -26,19 +26,6 @@ bool isDone(cudaStream_t stream) {
 
 }  // namespace
 
-bool isCapturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  // The default stream answers with an error while a stream that it would wait for is capturing.
-  return cudaStreamIsCapturing(stream, &status) != cudaSuccess ||
-         status != cudaStreamCaptureStatusNone;
-}
-
-Event makeEvent() {
-  cudaEvent_t event = nullptr;
-  checkCuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-  return {event, cudaEventDestroy};
-}
-
 bool StreamOrder::enter(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;

@@ -8,10 +8,6 @@
 
 namespace car {
 
-using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
-
-Event makeEvent();
-
 /// Made, used and destroyed with the GPU current.
 class StreamOrder {
  public:
@@ -42,7 +38,5 @@ class StreamOrder {
   unsigned long long captureId_ = 0;
   bool newCapture_ = false;
 };
-
-bool isCapturing(cudaStream_t stream);
 
 }  // namespace car

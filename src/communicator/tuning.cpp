@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "communicator/arguments.h"
 #include "link/message.h"
+#include "operators/checks.h"
 
 namespace car {
 namespace {

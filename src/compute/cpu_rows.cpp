@@ -33,8 +33,8 @@ void sumRows(const RowSum& task) {
 }  // namespace
 
 void CpuRows::group(const Layout& indices, std::span<const int64_t> /*runs*/, int64_t tableRows,
-                    const Groups& groups, Census* census) {
-  Census found{0, -1, 0};
+                    const Groups& groups, GroupCount* groupCount) {
+  GroupCount found{0, -1, 0};
   std::vector<std::pair<int64_t, int64_t>> sorted;
   sorted.reserve(indices.count);
   Elements(indices).forEach(0, indices.count, [&](int64_t position, int64_t index) {
@@ -55,7 +55,7 @@ void CpuRows::group(const Layout& indices, std::span<const int64_t> /*runs*/, in
   groups.starts[found.groups] = std::ssize(sorted);
   std::fill(groups.keys + found.groups, groups.keys + roundUp(found.groups, Groups::kKeyPadding),
             tableRows);
-  *census = found;
+  *groupCount = found;
 }
 
 void CpuRows::sum(const RowSum& task) {

@@ -8,7 +8,7 @@ namespace car {
 class CpuRows final : public RowCompute {
  public:
   void group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
-             const Groups& groups, Census* census) override;
+             const Groups& groups, GroupCount* groupCount) override;
   void sum(const RowSum& task) override;
 };
 

@@ -78,12 +78,6 @@ void vectorized([[maybe_unused]] VectorLevel level, const Body& body) {
   return withBaseline(body);
 }
 
-/// Calls `visitor(A{})` with the type that a floating dtype is summed in.
-template <class Visitor>
-void visitWide(DType dtype, const Visitor& visitor) {
-  dtype == DType::kFloat64 ? visitor(double{}) : visitor(float{});
-}
-
 template <class T>
 CAR_INLINE void addTo(Accumulator<T>* __restrict tile, const T* source, int64_t size) {
   for (int64_t i = 0; i < size; ++i) {

@@ -14,8 +14,7 @@ template <class Block>
 using Frames = CodedFrames<Block, kWarps>;
 
 Launch covering(int64_t count, Stream stream) {
-  const auto blocks = divideUp<int64_t>(larger<int64_t>(count, 1), kWarps * kFrameElements);
-  return {static_cast<unsigned>(blocks), kThreads, stream};
+  return Launch::covering(count, kWarps * kFrameElements, kThreads, stream);
 }
 
 __device__ uint32_t frameOfWarp() {
@@ -24,17 +23,18 @@ __device__ uint32_t frameOfWarp() {
 
 // It may take vectors of the next frame along, which nothing looks at.
 template <class Block>
-__device__ typename Frames<Block>::Parcel loadCodes(const LocalSpan& codes) {
+__device__ typename Frames<Block>::Fragment loadCodes(const LocalSpan& codes) {
   constexpr int kVectors = Frames<Block>::kVectors;
   return codes.loadRun<divideUp(kVectors, kWarp)>((frameOfWarp() * kVectors) + laneInWarp(), kWarp);
 }
 
 template <class Block>
-__device__ void storeCodes(const LocalSpan& codes, const typename Frames<Block>::Parcel& parcel) {
+__device__ void storeCodes(const LocalSpan& codes,
+                           const typename Frames<Block>::Fragment& fragment) {
   forEachVector<Frames<Block>::kVectors>([&](int k, uint32_t inFrame, bool exists) {
     const uint32_t i = (frameOfWarp() * Frames<Block>::kVectors) + inFrame;
     if (exists && i < codes.vectors()) {
-      codes.store(i, parcel[k]);
+      codes.store(i, fragment[k]);
     }
   });
 }
@@ -65,23 +65,12 @@ __global__ __launch_bounds__(kThreads, 12) void decodeKernel(LocalSpan codes, Lo
 
 }  // namespace
 
-void CudaCompute::loadCodecKernels() {
-  for (const Codec codec : kCodecs) {
-    visit(codec, []<class Block>(std::type_identity<Block> /*type*/) {
-      preload(encodeKernel<Block>);
-      preload(reduceCodesKernel<Block, float>);
-      preload(reduceCodesKernel<Block, double>);
-      preload(decodeKernel<Block>);
-    });
-  }
-}
-
 void CudaCompute::encode(Codec codec, DType dtype, const std::byte* input, std::byte* codes,
                          int64_t count) {
   visit(codec, [&]<class Block>(std::type_identity<Block> /*type*/) {
-    launch(encodeKernel<Block>, covering(count, stream_),
-           LocalSpan(input, count * elementBytes(dtype)), dtype,
-           LocalSpan(codes, codeBytes(codec, count)));
+    launch<encodeKernel<Block>>(covering(count, stream_),
+                                LocalSpan(input, count * elementBytes(dtype)), dtype,
+                                LocalSpan(codes, codeBytes(codec, count)));
   });
 }
 
@@ -89,18 +78,19 @@ void CudaCompute::reduceCodes(Codec codec, std::span<const std::byte* const> sou
                               std::byte* codes, int64_t count, const Reduction& reduction) {
   const ptrdiff_t spacing = sources.size() > 1 ? sources[1] - sources[0] : 0;
   visit(codec, [&]<class Block>(std::type_identity<Block> /*type*/) {
-    launch(reduction.dtype == DType::kFloat64 ? reduceCodesKernel<Block, double>
-                                              : reduceCodesKernel<Block, float>,
-           covering(count, stream_), sources[0], spacing, sources.size(), codes,
-           codeBytes(codec, count), reduction.op);
+    visitWide(reduction.dtype, [&]<class A>(A /*type*/) {
+      launch<reduceCodesKernel<Block, A>>(covering(count, stream_), sources[0], spacing,
+                                          sources.size(), codes, codeBytes(codec, count),
+                                          reduction.op);
+    });
   });
 }
 
 void CudaCompute::decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output,
                          int64_t count, const Bias& bias) {
   visit(codec, [&]<class Block>(std::type_identity<Block> /*type*/) {
-    launch(decodeKernel<Block>, covering(count, stream_), LocalSpan(codes, codeBytes(codec, count)),
-           LocalSpan(output, count * elementBytes(dtype)), dtype, bias);
+    launch<decodeKernel<Block>>(covering(count, stream_), LocalSpan(codes, codeBytes(codec, count)),
+                                LocalSpan(output, count * elementBytes(dtype)), dtype, bias);
   });
 }
 

@@ -1,7 +1,5 @@
 #include "compute/cuda_compute.h"
 
-#include <algorithm>
-
 #include "compute/launch.cuh"
 #include "compute/vector.cuh"
 
@@ -9,33 +7,31 @@ namespace car {
 namespace {
 
 constexpr int64_t kThreads = 256;
-constexpr int64_t kMaxBlocks = 2048;
+constexpr int64_t kMostBlocks = 2048;
 // Nearly always the poison kernel only looks at a flag, and a small grid does that sooner.
 constexpr int64_t kMaxPoisonBlocks = 32;
 
-Launch covering(int64_t items, Stream stream, int64_t maxBlocks = kMaxBlocks) {
-  return {static_cast<unsigned>(std::clamp<int64_t>(divideUp(items, kThreads), 1, maxBlocks)),
-          kThreads, stream};
+Launch covering(int64_t items, Stream stream, int64_t maxBlocks = kMostBlocks) {
+  return Launch::covering(items, kThreads, kThreads, stream, maxBlocks);
 }
 
 template <class Bits>
-__global__ void packKernel(const __grid_constant__ Layout from, int64_t begin, int64_t count,
-                           std::byte* to) {
+__global__ void packKernel(CAR_PARAMETER Layout from, int64_t begin, int64_t count, std::byte* to) {
   for (int64_t i = threadInGrid(); i < count; i += threadsInGrid()) {
     reinterpret_cast<Bits*>(to)[i] = from.read<Bits>(from.offsetOf(begin + i));
   }
 }
 
 template <class Bits>
-__global__ void unpackKernel(const std::byte* from, const __grid_constant__ Layout to,
-                             int64_t begin, int64_t count) {
+__global__ void unpackKernel(const std::byte* from, CAR_PARAMETER Layout to, int64_t begin,
+                             int64_t count) {
   for (int64_t i = threadInGrid(); i < count; i += threadsInGrid()) {
     to.write(to.offsetOf(begin + i), reinterpret_cast<const Bits*>(from)[i]);
   }
 }
 
 template <class Bits>
-__global__ void poisonKernel(const uint64_t* failed, const __grid_constant__ Layout tensor) {
+__global__ void poisonKernel(const uint64_t* failed, CAR_PARAMETER Layout tensor) {
   if (*failed == 0) {
     return;
   }
@@ -59,29 +55,15 @@ __global__ void reduceKernel(const std::byte* first, ptrdiff_t spacing, int sour
 
 }  // namespace
 
-void CudaCompute::loadKernels() {
-  for (const DType dtype : kDTypes) {
-    visit(dtype, []<class T>(T /*type*/) { preload(reduceKernel<T>); });
-  }
-  for (const DType dtype : {DType::kByte, DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
-    visitBits(dtype, []<class Bits>(Bits /*type*/) {
-      preload(packKernel<Bits>);
-      preload(unpackKernel<Bits>);
-      preload(poisonKernel<Bits>);
-    });
-  }
-  loadCodecKernels();
-}
-
 void CudaCompute::pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) {
   visitBits(from.dtype, [&]<class Bits>(Bits /*type*/) {
-    launch(packKernel<Bits>, covering(count, stream_), from, begin, count, to);
+    launch<packKernel<Bits>>(covering(count, stream_), from, begin, count, to);
   });
 }
 
 void CudaCompute::unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) {
   visitBits(to.dtype, [&]<class Bits>(Bits /*type*/) {
-    launch(unpackKernel<Bits>, covering(count, stream_), from, to, begin, count);
+    launch<unpackKernel<Bits>>(covering(count, stream_), from, to, begin, count);
   });
 }
 
@@ -90,14 +72,14 @@ void CudaCompute::reduce(std::span<const std::byte* const> sources, std::byte* o
   const ptrdiff_t spacing = sources.size() > 1 ? sources[1] - sources[0] : 0;
   visit(reduction.dtype, [&]<class T>(T /*type*/) {
     const size_t bytes = count * sizeof(T);
-    launch(reduceKernel<T>, covering(divideUp(bytes, kVectorBytes), stream_), sources[0], spacing,
-           sources.size(), output, bytes, reduction);
+    launch<reduceKernel<T>>(covering(divideUp(bytes, kVectorBytes), stream_), sources[0], spacing,
+                            sources.size(), output, bytes, reduction);
   });
 }
 
 void CudaCompute::poisonIf(const uint64_t* failed, const Layout& tensor) {
   visitBits(tensor.dtype, [&]<class Bits>(Bits /*type*/) {
-    launch(poisonKernel<Bits>, covering(tensor.count, stream_, kMaxPoisonBlocks), failed, tensor);
+    launch<poisonKernel<Bits>>(covering(tensor.count, stream_, kMaxPoisonBlocks), failed, tensor);
   });
 }
 

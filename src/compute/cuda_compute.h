@@ -9,8 +9,6 @@ class CudaCompute final : public Compute {
  public:
   explicit CudaCompute(Stream stream) : stream_(stream) {}
 
-  static void loadKernels();
-
   size_t alignment() const override { return kVectorBytes; }
   void pack(const Layout& from, int64_t begin, int64_t count, std::byte* to) override;
   void unpack(const std::byte* from, const Layout& to, int64_t begin, int64_t count) override;
@@ -27,8 +25,6 @@ class CudaCompute final : public Compute {
   void poisonIf(const uint64_t* failed, const Layout& tensor);
 
  private:
-  static void loadCodecKernels();
-
   Stream stream_;
 };
 

@@ -65,8 +65,7 @@ struct Runs {
 // step, so that their loads overlap. Without positions, each key's is its own place.
 template <int kRuns>
 __global__ __launch_bounds__(kThreads) void mergeKernel(Pairs from, uint32_t count,
-                                                        const __grid_constant__ Runs runs,
-                                                        Pairs to) {
+                                                        CAR_PARAMETER Runs runs, Pairs to) {
   const uint32_t i = threadInGrid();
   if (i >= count) {
     return;
@@ -108,14 +107,19 @@ __global__ __launch_bounds__(kThreads) void mergeKernel(Pairs from, uint32_t cou
 }
 
 Launch covering(int64_t items, int64_t inBlock, Stream stream) {
-  return {static_cast<unsigned>(std::max<int64_t>(divideUp(items, inBlock), 1)), kThreads, stream};
+  return Launch::covering(items, inBlock, kThreads, stream);
 }
 
 void merge(const Pairs& from, int64_t count, const Runs& runs, const Pairs& to, Stream stream) {
   const auto fits = [&](int most) { return int64_t{runs.starts[most]} >= count; };
-  auto kernel = fits(4) ? mergeKernel<4> : mergeKernel<kRunsInMerge>;
-  launch(fits(2) ? mergeKernel<2> : kernel, covering(count, kThreads, stream), from, count, runs,
-         to);
+  const Launch grid = covering(count, kThreads, stream);
+  if (fits(2)) {
+    launch<mergeKernel<2>>(grid, from, count, runs, to);
+  } else if (fits(4)) {
+    launch<mergeKernel<4>>(grid, from, count, runs, to);
+  } else {
+    launch<mergeKernel<kRunsInMerge>>(grid, from, count, runs, to);
+  }
 }
 
 Runs givenRuns(std::span<const int64_t> lengths) {
@@ -160,7 +164,8 @@ __global__ __launch_bounds__(kThreads) void countRunsKernel(SortedKeys sorted, i
 
 __global__ __launch_bounds__(kThreads) void numberRunsKernel(SortedKeys sorted,
                                                              const int64_t* counts, Numbers indices,
-                                                             Groups groups, Census* census) {
+                                                             Groups groups,
+                                                             GroupCount* groupCount) {
   __shared__ Scan::TempStorage storage;
   int64_t some = 0;
   for (uint32_t block = threadIdx.x; block < blockIdx.x; block += kThreads) {
@@ -187,7 +192,7 @@ __global__ __launch_bounds__(kThreads) void numberRunsKernel(SortedKeys sorted,
     }
     const int64_t stray = i < sorted.count ? groups.positions[i] : -1;
     // After a failed exchange, the runs were not sorted, and a position may be anything.
-    *census = {group, stray, stray >= 0 && stray < indices.count ? indices[stray] : 0};
+    *groupCount = {group, stray, stray >= 0 && stray < indices.count ? indices[stray] : 0};
     for (; group % Groups::kKeyPadding != 0; ++group) {
       groups.keys[group] = sorted.tableRows;
     }
@@ -196,17 +201,8 @@ __global__ __launch_bounds__(kThreads) void numberRunsKernel(SortedKeys sorted,
 
 }  // namespace
 
-void CudaRows::loadGroupKernels() {
-  preload(sortTilesKernel);
-  preload(mergeKernel<2>);
-  preload(mergeKernel<4>);
-  preload(mergeKernel<kRunsInMerge>);
-  preload(countRunsKernel);
-  preload(numberRunsKernel);
-}
-
 void CudaRows::group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
-                     const Groups& groups, Census* census) {
+                     const Groups& groups, GroupCount* groupCount) {
   const int64_t count = indices.count;
   const Numbers given{indices.data, count, indices.dtype};
   if (count >= kMostIndices) {
@@ -227,7 +223,7 @@ void CudaRows::group(const Layout& indices, std::span<const int64_t> runs, int64
       std::swap(sorted, spare);
     }
     const auto bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(tableRows) | 1));
-    launch(sortTilesKernel, covering(count, kTile, stream_), given, tableRows, bits, sorted);
+    launch<sortTilesKernel>(covering(count, kTile, stream_), given, tableRows, bits, sorted);
     for (int64_t run = kTile; run < count; run *= kRunsInMerge) {
       merge(sorted, count, evenRuns(run), spare, stream_);
       std::swap(sorted, spare);
@@ -235,8 +231,9 @@ void CudaRows::group(const Layout& indices, std::span<const int64_t> runs, int64
   }
   const auto span = roundUp<int64_t>(divideUp(count + 1, kMaxCountingBlocks), kThreads);
   const SortedKeys keys{sorted.keys, count, tableRows, span};
-  launch(countRunsKernel, covering(count + 1, span, stream_), keys, counts);
-  launch(numberRunsKernel, covering(count + 1, span, stream_), keys, counts, given, groups, census);
+  launch<countRunsKernel>(covering(count + 1, span, stream_), keys, counts);
+  launch<numberRunsKernel>(covering(count + 1, span, stream_), keys, counts, given, groups,
+                           groupCount);
 }
 
 }  // namespace car

@@ -1,7 +1,5 @@
 #include "compute/cuda_rows.h"
 
-#include <algorithm>
-
 #include "compute/launch.cuh"
 #include "compute/runs.cuh"
 
@@ -9,12 +7,12 @@ namespace car {
 namespace {
 
 constexpr int64_t kThreads = 256;
-constexpr int64_t kMaxBlocks = 1 << 16;
+constexpr int64_t kMostBlocks = 1 << 16;
 constexpr int kColumns = 8;
 
 // Each thread sums a few columns of one row.
 template <class From, class To>
-__global__ __launch_bounds__(kThreads) void sumRowsKernel(const __grid_constant__ RowSum task) {
+__global__ __launch_bounds__(kThreads) void sumRowsKernel(CAR_PARAMETER RowSum task) {
   using A = Accumulator<From>;
   const auto inRow = divideUp<int64_t>(task.to.width, kColumns);
   for (int64_t number = threadInGrid(); number < task.rows * inRow; number += threadsInGrid()) {
@@ -44,21 +42,11 @@ __global__ __launch_bounds__(kThreads) void sumRowsKernel(const __grid_constant_
 
 }  // namespace
 
-void CudaRows::loadKernels() {
-  for (const DType dtype : kDTypes) {
-    visit(dtype, []<class T>(T /*type*/) {
-      preload(sumRowsKernel<T, Accumulator<T>>);
-      preload(sumRowsKernel<Accumulator<T>, T>);
-    });
-  }
-  loadGroupKernels();
-}
-
 void CudaRows::sum(const RowSum& task) {
   const int64_t threads = task.rows * divideUp<int64_t>(task.to.width, kColumns);
-  const int64_t blocks = std::clamp<int64_t>(divideUp(threads, kThreads), 1, kMaxBlocks);
   visitRowTypes(task.from.dtype, task.to.dtype, [&]<class From, class To>(From, To) {
-    launch(sumRowsKernel<From, To>, {static_cast<unsigned>(blocks), kThreads, stream_}, task);
+    launch<sumRowsKernel<From, To>>(
+        Launch::covering(threads, kThreads, kThreads, stream_, kMostBlocks), task);
   });
 }
 

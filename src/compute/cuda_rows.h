@@ -9,15 +9,11 @@ class CudaRows final : public RowCompute {
  public:
   CudaRows(const MemoryAccess& memory, Stream stream) : memory_(memory), stream_(stream) {}
 
-  static void loadKernels();
-
   void group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
-             const Groups& groups, Census* census) override;
+             const Groups& groups, GroupCount* groupCount) override;
   void sum(const RowSum& task) override;
 
  private:
-  static void loadGroupKernels();
-
   const MemoryAccess& memory_;
   Stream stream_;
 };

@@ -28,11 +28,14 @@ template <class Block, int kWarps>
 class CodedFrames {
  public:
   static constexpr int kVectors = kWarp * sizeof(Block) / kVectorBytes;
+  static_assert(kWarp * sizeof(Block) % kVectorBytes == 0, "a frame's codes must be whole vectors");
+  static_assert(std::is_same_v<decltype(Block{}.decode()), Floats<kBlockElements>>,
+                "a thread takes one block");
 
   /// A thread's share of a frame's codes: vector `lane + 32 * k` is at k.
-  using Parcel = Run<Vector, divideUp(kVectors, kWarp)>;
+  using Fragment = Run<Vector, divideUp(kVectors, kWarp)>;
 
-  __device__ static Parcel encode(const LocalSpan& input, DType dtype, uint32_t frame) {
+  __device__ static Fragment encode(const LocalSpan& input, DType dtype, uint32_t frame) {
     Floats<> values;
     visitFloating(dtype, [&]<class T>(T /*type*/) {
       constexpr int kLanes = Partial<T>::kLanes;
@@ -52,9 +55,9 @@ class CodedFrames {
   }
 
   /// Adds the bias, and rounds.
-  __device__ static void decode(const Parcel& parcel, const LocalSpan& output, DType dtype,
+  __device__ static void decode(const Fragment& fragment, const LocalSpan& output, DType dtype,
                                 const Bias& bias, uint32_t frame) {
-    const Block* blocks = unwrap(parcel);
+    const Block* blocks = unwrap(fragment);
     visitFloating(dtype, [&]<class T>(T /*type*/) {
       constexpr int kLanes = Partial<T>::kLanes;
       constexpr uint32_t kInBlock = kBlockElements / kLanes;
@@ -78,12 +81,12 @@ class CodedFrames {
       forEachElement([&](int i) { sums_[i] = A{-0.0}; });
     }
 
-    __device__ void plus(const Parcel& parcel) {
-      const Floats<> values = unwrap(parcel)[laneInWarp()].decode();
+    __device__ void plus(const Fragment& fragment) {
+      const Floats<> values = unwrap(fragment)[laneInWarp()].decode();
       forEachElement([&](int i) { sums_[i] += values[i]; });
     }
 
-    __device__ Parcel finish(ReduceOp op, int sources) {
+    __device__ Fragment finish(ReduceOp op, int sources) {
       if (op == ReduceOp::kAvg) {
         forEachElement([&](int i) { sums_[i] = average(sums_[i], sources); });
       }
@@ -122,26 +125,26 @@ class CodedFrames {
     return tables[threadIdx.x / kWarp];
   }
 
-  __device__ __forceinline__ static Parcel wrap(const Floats<>& values) {
+  __device__ __forceinline__ static Fragment wrap(const Floats<>& values) {
     const Block block = Block::encode(values, Block::headerFor(Reach(values)));
     __syncwarp();
     reinterpret_cast<Block*>(table())[laneInWarp()] = block;
     __syncwarp();
-    Parcel parcel{};
+    Fragment fragment{};
     forEachVector<kVectors>([&](int k, uint32_t i, bool exists) {
       if (exists) {
-        parcel[k] = table()[i];
+        fragment[k] = table()[i];
       }
     });
-    return parcel;
+    return fragment;
   }
 
   // Valid until this warp next uses the table.
-  __device__ __forceinline__ static const Block* unwrap(const Parcel& parcel) {
+  __device__ __forceinline__ static const Block* unwrap(const Fragment& fragment) {
     __syncwarp();
     forEachVector<kVectors>([&](int k, uint32_t i, bool exists) {
       if (exists) {
-        table()[i] = parcel[k];
+        table()[i] = fragment[k];
       }
     });
     __syncwarp();

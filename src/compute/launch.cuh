@@ -1,26 +1,42 @@
-// Launching kernels, and walking a range with a whole grid.
+// Launching kernels, and loading them ahead of their first launch.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include "link/cuda_api.h"
+#include <algorithm>
+
+#include "device/thread_range.cuh"
+#include "link/cuda_kernels.h"
+
+/// A kernel's parameter that is only read, and so may be referred to without a copy.
+#define CAR_PARAMETER const __grid_constant__
 
 namespace car {
 
-inline constexpr int kWarp = 32;
-
 struct Launch {
-  unsigned blocks = 1;
+  /// Returns a grid with a block for each `inBlock` items, of 1 to `mostBlocks` blocks.
+  static Launch covering(int64_t items, int64_t inBlock, unsigned threads, cudaStream_t stream,
+                         int64_t mostBlocks = INT32_MAX) {
+    return {static_cast<unsigned>(std::clamp<int64_t>(divideUp(items, inBlock), 1, mostBlocks)),
+            threads, stream};
+  }
+
+  dim3 blocks = 1;
   unsigned threads = 1;
   cudaStream_t stream = nullptr;
-  /// Lets the kernel start before the one ahead of it ends. It must call `awaitEarlierKernels`.
+  /// A dependent kernel may start before the one ahead of it ends. It must call `pdlWait`.
   bool dependent = false;
   unsigned sharedBytes = 0;
 };
 
+/// Naming a kernel here lists it with the kernel loader when the library is loaded.
+template <auto kKernel, int kCapacity, int kSharedBytes>
+inline const bool kIsListed =
+    listKernel({reinterpret_cast<const void*>(kKernel), kCapacity, kSharedBytes});
+
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), const Launch& how,
-            const std::type_identity_t<Parameters>&... arguments) {
+void launchWith(void (*kernel)(Parameters...), const Launch& how,
+                const std::type_identity_t<Parameters>&... arguments) {
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -35,68 +51,21 @@ void launch(void (*kernel)(Parameters...), const Launch& how,
             "launching a kernel");
 }
 
-/// CUDA loads a kernel at its first use, and may wait for running ones to do so. That could be a
-/// wait for a peer, which nothing would interrupt. So all are loaded during set-up.
-template <class... Parameters>
-cudaFuncAttributes preload(void (*kernel)(Parameters...), int sharedBytes = 0) {
-  if (sharedBytes > 0) {
-    checkCuda(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sharedBytes),
-        "reserving a kernel's shared memory");
+/// Launches a kernel. Set-up preloads every kernel that is launched through here, for the groups
+/// that `kCapacity` names, with room for `kSharedBytes` of dynamic shared memory.
+template <auto kKernel, int kCapacity = kForAllGroups, int kSharedBytes = 0, class... Arguments>
+void launch(const Launch& how, const Arguments&... arguments) {
+  static_cast<void>(kIsListed<kKernel, kCapacity, kSharedBytes>);
+  launchWith(kKernel, how, arguments...);
+}
+
+/// Calls `body.template operator()<kCapacity>()` with the capacity that a group's kernels have.
+template <class Body>
+auto withCapacity(int worldSize, const Body& body) {
+  if (worldSize <= 2) {
+    return body.template operator()<2>();
   }
-  cudaFuncAttributes attributes{};
-  checkCuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  return attributes;
-}
-
-__device__ inline uint32_t laneInWarp() {
-  return threadIdx.x % kWarp;
-}
-
-__device__ inline uint32_t threadInGrid() {
-  return (blockIdx.x * blockDim.x) + threadIdx.x;
-}
-
-__device__ inline uint32_t threadsInGrid() {
-  return gridDim.x * blockDim.x;
-}
-
-/// Of a word in each cache line.
-template <class Argument>
-__device__ __forceinline__ uint32_t sampleOf(const Argument& argument) {
-  constexpr size_t kWords = sizeof(Argument) / sizeof(uint32_t);
-  constexpr size_t kWordsInLine = 16;
-  uint32_t sample = 0;
-  if constexpr (kWords > 0) {
-    const auto* words = reinterpret_cast<const uint32_t*>(&argument);
-#pragma unroll
-    for (size_t word = 0; word < kWords - 1; word += kWordsInLine) {
-      sample += words[word];
-    }
-    sample += words[kWords - 1];
-  }
-  return sample;
-}
-
-/// Returns once the kernels ahead on the stream have ended and their writes are visible. Meanwhile
-/// it draws some of the kernel's arguments into the constant cache.
-template <class... Arguments>
-__device__ __forceinline__ void awaitEarlierKernels([[maybe_unused]] const Arguments&... needed) {
-#if __CUDA_ARCH__ >= 900
-  // Any use will do that the compiler can neither drop nor postpone.
-  if ((sampleOf(needed) + ... + 0U) == 1) {
-    __nanosleep(0);
-  }
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-/// Only once the peers' blocks are known to run: an early successor could take the room that a peer
-/// on the same GPU needs in order to answer.
-__device__ inline void admitNextKernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+  return worldSize <= 4 ? body.template operator()<4>() : body.template operator()<kMaxPeers>();
 }
 
 }  // namespace car

@@ -4,6 +4,8 @@
 #include <functional>
 #include <memory>
 
+#include "compute/compute.h"
+
 namespace car {
 
 /// Aligned to a vector. On a GPU it may be let go as soon as its last use is queued.
@@ -14,5 +16,31 @@ struct MemoryAccess {
   /// Copies a few words to the host, once the steps so far are done. Throws Error if they failed.
   std::function<void(void* to, const std::byte* from, size_t bytes)> read;
 };
+
+/// Local buffers of `bytes` each: for tensors that cannot be used where they are, and for codes.
+struct Scratch {
+  static constexpr size_t kBuffers = 3;
+
+  static Scratch in(std::byte* memory, size_t bytes) {
+    return {memory, memory + bytes, memory + (2 * bytes), bytes};
+  }
+
+  std::byte* data;
+  std::byte* bias;
+  std::byte* codes;
+  size_t bytes;
+};
+
+/// Returns a tensor's elements in their logical order. That takes a copy, unless the tensor is flat
+/// and has the `alignment`.
+inline Borrowed flattened(const Layout& tensor, Compute& compute, const MemoryAccess& memory,
+                          size_t alignment = 1) {
+  if (tensor.isFlat(alignment)) {
+    return {Borrowed(), tensor.data};
+  }
+  Borrowed copy = memory.borrow(tensor.bytes());
+  compute.pack(tensor, 0, tensor.count, copy.get());
+  return copy;
+}
 
 }  // namespace car

@@ -8,7 +8,7 @@
 namespace car {
 
 /// What grouping found.
-struct alignas(kVectorBytes) Census {
+struct alignas(kVectorBytes) GroupCount {
   int64_t groups;
   /// Where the first index outside the table is, or -1, and that index.
   int64_t strayPosition;
@@ -109,7 +109,7 @@ class RowCompute {
   /// `indices` is flat. The arrays of `groups` have room for as many, and for kKeyPadding more.
   /// `runs` is empty, or has the lengths of sorted runs of int64 keys that make up the indices.
   virtual void group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
-                     const Groups& groups, Census* census) = 0;
+                     const Groups& groups, GroupCount* groupCount) = 0;
 
   virtual void sum(const RowSum& task) = 0;
 };

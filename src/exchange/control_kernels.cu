@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-#include "exchange/step.cuh"
+#include "compute/launch.cuh"
+#include "device/header.cuh"
+#include "format/hash.h"
 
 namespace car {
 namespace {
@@ -12,16 +14,16 @@ Launch oneBlock(Stream stream) {
 }
 
 __device__ uint64_t probeFor(int writer, int owner) {
-  return 0x9e3779b97f4a7c15ULL * (1 + (writer * kMaxPeers) + owner);
+  return kGoldenRatio * (1 + (writer * kMaxPeers) + owner);
 }
 
-__global__ void writeProbesKernel(const __grid_constant__ Group group) {
+__global__ void writeProbesKernel(CAR_PARAMETER Group group) {
   if (const int peer = static_cast<int>(threadIdx.x); peer < group.worldSize) {
     storeRelease(&controlOf(group, peer).probes[group.rank], probeFor(group.rank, peer));
   }
 }
 
-__global__ void verifyProbesKernel(const __grid_constant__ Group group, uint64_t* broken) {
+__global__ void verifyProbesKernel(CAR_PARAMETER Group group, uint64_t* broken) {
   const int peer = static_cast<int>(threadIdx.x);
   const bool works =
       peer >= group.worldSize ||
@@ -48,30 +50,28 @@ __global__ void postWordsKernel(const uint64_t* from, uint64_t* to, size_t count
   }
 }
 
-__global__ void enterNcclKernel(const __grid_constant__ Group group, Signature signature,
-                                Announcement* calls) {
+__global__ void enterNcclKernel(CAR_PARAMETER Group group, Signature signature, CallRecord* calls) {
   Step step(group);
-  const Signature ours = step.signedWithRefusals(signature);
-  if (const int peer = static_cast<int>(threadIdx.x); hasHeaps(group) && step.isPeer(peer)) {
-    step.sendHeader(peer, ours);
-    step.receiveHeader(peer, ours);
+  const Signature ours = step.withRefusals(signature);
+  if (hasHeaps(group)) {
+    HeaderExchange(step, signature).exchange();
   }
-  const bool ok = step.syncBlock();
+  const bool ok = step.sync();
   if (threadIdx.x == 0) {
     if (calls != nullptr) {
       calls[group.rank] = {ok ? ours : Signature{}, group.state->messageBalance};
     }
     if (ok && !hasHeaps(group)) {
-      publish(group.status->trails[0], step.number(), ours);
+      publish(group.status->histories[0], step.number(), ours);
     }
     storeRelease(&group.status->ncclEntered, step.number());
   }
 }
 
-__global__ void compareCallsKernel(const __grid_constant__ Group group, const Announcement* calls) {
+__global__ void compareCallsKernel(CAR_PARAMETER Group group, const CallRecord* calls) {
   Step step(group);
   // If NCCL was aborted, `calls` is not what the peers sent.
-  if (isCalledOff(group, step.number())) {
+  if (isAborted(group, step.number())) {
     return;
   }
   uint64_t underWay = 0;
@@ -84,60 +84,60 @@ __global__ void compareCallsKernel(const __grid_constant__ Group group, const An
   }
 }
 
-__global__ void judgeWitnessesKernel(const __grid_constant__ Group group, Witness* witnesses,
-                                     uint64_t whole, Cause cause) {
+__global__ void compareChecksumsKernel(CAR_PARAMETER Group group, IndexChecksum* checksums,
+                                       uint64_t whole, Cause cause) {
   Step step(group);
-  if (isCalledOff(group, step.number())) {
+  if (isAborted(group, step.number())) {
     return;
   }
   uint64_t sum = 0;
   for (int peer = 0; peer < group.worldSize; ++peer) {
-    if (witnesses[peer].digest != witnesses[group.rank].digest) {
+    if (checksums[peer].digest != checksums[group.rank].digest) {
       step.fail(Cause::kOtherIndices, peer);
     }
-    sum += witnesses[peer].share;
+    sum += checksums[peer].term;
   }
-  if ((sum & TilingProof::kMask) != whole) {
+  if ((sum & TilingChecksum::kMask) != whole) {
     step.fail(cause, group.rank);
   }
-  witnesses[group.rank].digest = 0;
+  checksums[group.rank].digest = 0;
 }
 
-__global__ void progressKernel(const __grid_constant__ Group group) {
+__global__ void progressKernel(CAR_PARAMETER Group group) {
   storeRelaxed(&group.status->ncclProgress, loadRelaxed(&group.status->ncclProgress) + 1);
 }
 
 // Rank r confirms with 2r + 1 times this, so that the sum is the world size squared times this.
-__device__ uint64_t sealOf(const Step& step, const Signature& signature, uint32_t number) {
-  const Signature call = step.signedWithRefusals(signature);
+__device__ uint64_t confirmationOf(const Step& step, const Signature& signature, uint32_t number) {
+  const Signature call = step.withRefusals(signature);
   uint64_t mixed = uint64_t{number} << 48;
   for (const uint64_t word : {step.number(), call.options, call.count, call.refusals}) {
-    mixed = (mixed ^ word) * 0x9e3779b97f4a7c15ULL;
-    mixed ^= mixed >> 32;
+    mixed = mix(mixed ^ word, kGoldenRatio);
   }
   return mixed | 1;
 }
 
-__global__ void offerSealKernel(const __grid_constant__ Group group, Signature signature,
-                                uint32_t number) {
+__global__ void prepareConfirmationKernel(CAR_PARAMETER Group group, Signature signature,
+                                          uint32_t number) {
   const Step step(group);
-  const bool failed = isCalledOff(group, step.number());
-  const uint64_t share = sealOf(step, signature, number) * ((2 * group.rank) + 1);
-  group.state->seal = failed ? 0 : share + group.state->messageBalance;
+  const bool failed = isAborted(group, step.number());
+  const uint64_t term = confirmationOf(step, signature, number) * ((2 * group.rank) + 1);
+  group.state->confirmation = failed ? 0 : term + group.state->messageBalance;
 }
 
-__global__ void verifySealKernel(const __grid_constant__ Group group, Signature signature,
-                                 uint32_t number) {
+__global__ void verifyConfirmationKernel(CAR_PARAMETER Group group, Signature signature,
+                                         uint32_t number) {
   Step step(group);
-  if (!isCalledOff(group, step.number()) && number > 0 &&
-      group.state->seal != sealOf(step, signature, number) * group.worldSize * group.worldSize) {
+  if (!isAborted(group, step.number()) && number > 0 &&
+      group.state->confirmation !=
+          confirmationOf(step, signature, number) * group.worldSize * group.worldSize) {
     step.fail(Cause::kUnconfirmed, group.rank);
   }
 }
 
-__global__ void adoptFailureKernel(const __grid_constant__ Group group, const uint64_t* failed,
+__global__ void adoptFailureKernel(CAR_PARAMETER Group group, const uint64_t* failed,
                                    const Failure* theirs,
-                                   const __grid_constant__ Run<int, kMaxPeers> members) {
+                                   CAR_PARAMETER Run<int, kMaxPeers> members) {
   if (*failed == State::kReported) {
     Failure failure = *theirs;
     failure.step = Step(group).number();
@@ -147,94 +147,79 @@ __global__ void adoptFailureKernel(const __grid_constant__ Group group, const ui
   }
 }
 
-__global__ void markClosedKernel(const __grid_constant__ Group group) {
+__global__ void markClosedKernel(CAR_PARAMETER Group group) {
   atomicCAS(reinterpret_cast<unsigned long long*>(&group.state->failed), 0, State::kClosed);
 }
 
-__global__ void leaveNcclKernel(const __grid_constant__ Group group) {
+__global__ void leaveNcclKernel(CAR_PARAMETER Group group) {
   Step step(group);
   if (threadIdx.x == 0) {
-    isCalledOff(group, step.number());
+    isAborted(group, step.number());
     storeRelease(&group.status->ncclLeft, step.number());
   }
-  step.finish(LocalSpan(nullptr, 0), DType::kFloat32);
+  step.finish();
 }
 
 }  // namespace
 
-bool loadControlKernels() {
-  preload(writeProbesKernel);
-  preload(verifyProbesKernel);
-  preload(setWordKernel);
-  preload(postWordsKernel);
-  preload(enterNcclKernel);
-  preload(compareCallsKernel);
-  preload(judgeWitnessesKernel);
-  preload(progressKernel);
-  preload(offerSealKernel);
-  preload(verifySealKernel);
-  preload(adoptFailureKernel);
-  preload(markClosedKernel);
-  // Code that was compiled for an older architecture lacks the wait for the kernel ahead.
-  return preload(leaveNcclKernel).ptxVersion >= 90;
-}
-
 void writeProbes(const Group& group, Stream stream) {
-  launch(writeProbesKernel, oneBlock(stream), group);
+  launch<writeProbesKernel>(oneBlock(stream), group);
 }
 
 void verifyProbes(const Group& group, uint64_t* broken, Stream stream) {
-  launch(verifyProbesKernel, oneBlock(stream), group, broken);
+  launch<verifyProbesKernel>(oneBlock(stream), group, broken);
 }
 
 void setWord(uint64_t* word, uint64_t value, Stream stream) {
-  launch(setWordKernel, {1, 1, stream}, word, value);
+  launch<setWordKernel>({1, 1, stream}, word, value);
 }
 
 void postWords(const uint64_t* from, uint64_t* to, size_t count, uint64_t* flag, uint64_t value,
                Stream stream) {
-  launch(postWordsKernel, oneBlock(stream), from, to, count, flag, value);
+  launch<postWordsKernel>(oneBlock(stream), from, to, count, flag, value);
 }
 
-void enterNccl(const Group& group, const Signature& signature, Announcement* calls, Stream stream) {
-  launch(enterNcclKernel, oneBlock(stream), group, signature, calls);
+void enterNccl(const Group& group, const Signature& signature, CallRecord* calls, Stream stream) {
+  launch<enterNcclKernel>(oneBlock(stream), group, signature, calls);
 }
 
-void compareCalls(const Group& group, const Announcement* calls, Stream stream) {
-  launch(compareCallsKernel, {1, 1, stream}, group, calls);
+void compareCalls(const Group& group, const CallRecord* calls, Stream stream) {
+  launch<compareCallsKernel>({1, 1, stream}, group, calls);
 }
 
-void judgeWitnesses(const Group& group, Witness* witnesses, uint64_t whole, Cause cause,
-                    Stream stream) {
-  launch(judgeWitnessesKernel, {1, 1, stream}, group, witnesses, whole, cause);
+void compareChecksums(const Group& group, IndexChecksum* checksums, uint64_t whole, Cause cause,
+                      Stream stream) {
+  launch<compareChecksumsKernel>({1, 1, stream}, group, checksums, whole, cause);
 }
 
 void reportNcclProgress(const Group& group, Stream stream) {
-  launch(progressKernel, {1, 1, stream}, group);
+  launch<progressKernel>({1, 1, stream}, group);
 }
 
-void offerSeal(const Group& group, const Signature& signature, uint32_t number, Stream stream) {
-  launch(offerSealKernel, {1, 1, stream}, group, signature, number);
+void prepareConfirmation(const Group& group, const Signature& signature, uint32_t number,
+                         Stream stream) {
+  launch<prepareConfirmationKernel>({1, 1, stream}, group, signature, number);
 }
 
-void verifySeal(const Group& group, const Signature& signature, uint32_t number, Stream stream) {
-  launch(verifySealKernel, {1, 1, stream}, group, signature, number);
+void verifyConfirmation(const Group& group, const Signature& signature, uint32_t number,
+                        Stream stream) {
+  launch<verifyConfirmationKernel>({1, 1, stream}, group, signature, number);
 }
 
 void adoptFailure(const Group& group, const Group& part, std::span<const int> members,
                   Stream stream) {
   Run<int, kMaxPeers> ranks{};
   std::ranges::copy(members, ranks.at);
-  launch(adoptFailureKernel, {1, 1, stream}, group, &part.state->failed, &part.status->failure,
-         ranks);
+  launch<adoptFailureKernel>({1, 1, stream}, group, &part.state->failed, &part.status->failure,
+                             ranks);
 }
 
 void leaveNccl(const Group& group, Stream stream) {
-  launch(leaveNcclKernel, oneBlock(stream), group);
+  launch<leaveNcclKernel>(oneBlock(stream), group);
 }
 
 void markClosed(const Group& group, Stream stream) {
-  launch(markClosedKernel, {1, 1, stream}, group);
+  launch<markClosedKernel>({1, 1, stream}, group);
 }
 
 }  // namespace car

@@ -3,12 +3,9 @@
 
 #include <span>
 
-#include "exchange/workspace.h"
+#include "device/workspace.h"
 
 namespace car {
-
-/// Returns whether the kernels that this GPU runs were built to be launched dependently.
-bool loadControlKernels();
 
 /// Writes to every peer's heap.
 void writeProbes(const Group& group, Stream stream);
@@ -24,28 +21,30 @@ void postWords(const uint64_t* from, uint64_t* to, size_t count, uint64_t* flag,
 
 /// Opens a step that NCCL carries. With peer memory, compares the ranks' calls. Without, leaves
 /// this rank's at `calls[rank]`, unless that is null.
-void enterNccl(const Group& group, const Signature& signature, Announcement* calls, Stream stream);
+void enterNccl(const Group& group, const Signature& signature, CallRecord* calls, Stream stream);
 
 /// Compares the calls, once NCCL has gathered them. A message that is still under way fails the
 /// step too: NCCL has no tags, and would hand it to the step.
-void compareCalls(const Group& group, const Announcement* calls, Stream stream);
+void compareCalls(const Group& group, const CallRecord* calls, Stream stream);
 
-/// Compares each rank's Witness, and clears this rank's digest. Shares that do not add up to
+/// Compares each rank's IndexChecksum, and clears this rank's digest. Shares that do not add up to
 /// `whole` fail the step with `cause`.
-void judgeWitnesses(const Group& group, Witness* witnesses, uint64_t whole, Cause cause,
-                    Stream stream);
+void compareChecksums(const Group& group, IndexChecksum* checksums, uint64_t whole, Cause cause,
+                      Stream stream);
 
 /// Restarts the deadline of the open step.
 void reportNcclProgress(const Group& group, Stream stream);
 
 /// Sets the State's seal to this rank's share of the step's seal `number`, or to 0 if it has
 /// failed.
-void offerSeal(const Group& group, const Signature& signature, uint32_t number, Stream stream);
+void prepareConfirmation(const Group& group, const Signature& signature, uint32_t number,
+                         Stream stream);
 
 /// Fails the step if NCCL's work so far was cut short, or if the seal is not the sum of all shares.
 /// Nor is it while a message is under way.
 /// Number 0 stands for no seal.
-void verifySeal(const Group& group, const Signature& signature, uint32_t number, Stream stream);
+void verifyConfirmation(const Group& group, const Signature& signature, uint32_t number,
+                        Stream stream);
 
 /// Fails the open step if `part`, a group of some ranks, has failed. `members` has their ranks
 /// here.

@@ -20,7 +20,7 @@ inline size_t pieceBytesIn(Piece buffer, int worldSize) {
   return buffer.bytes / worldSize / kPieceAlignment * kPieceAlignment;
 }
 
-enum class Lend : bool {
+enum class ReadInPlace : bool {
   kNo,
   /// The caller leaves the piece for each peer as it is, until the next exchange has heard from
   /// that peer. So the peer may read it in place.
@@ -36,11 +36,12 @@ class Exchange {
 
   /// Collective. Sends `outgoing[r]` to rank r, and receives `incoming[r]` from it. An incoming
   /// piece without data is given the place where it can be read until the next exchange.
-  virtual void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) = 0;
+  virtual void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                        ReadInPlace inPlace) = 0;
 
   /// The same, where every rank sends one piece to all.
   virtual void allGather(std::span<const Piece> outgoing, std::span<Piece> incoming) {
-    allToAll(outgoing, incoming, Lend::kNo);
+    allToAll(outgoing, incoming, ReadInPlace::kNo);
   }
 
   /// Collective. Before the host acts on what has come: makes sure that a failure would be known.
@@ -63,7 +64,7 @@ class Loopback final : public Exchange {
   size_t maxPieceBytes() const override { return maxPieceBytes_; }
 
   void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
-                Lend /*lend*/) override {
+                ReadInPlace /*inPlace*/) override {
     incoming[0] = outgoing[0];
   }
 

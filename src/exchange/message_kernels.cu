@@ -1,20 +1,18 @@
 #include "exchange/message_kernels.h"
 
-#include <algorithm>
-
+#include "compute/launch.cuh"
+#include "device/header.cuh"
 #include "exchange/refusals.h"
-#include "exchange/step.cuh"
+#include "format/hash.h"
 
 namespace car {
 namespace {
 
-constexpr size_t kSealThreads = 256;
-constexpr size_t kMostSealBlocks = 512;
+constexpr int kThreads = 256;
+constexpr int kMostBlocks = 512;
 
 __device__ uint64_t mixed(uint64_t state, uint64_t word) {
-  state = (state ^ word) * 0x9e3779b97f4a7c15ULL;
-  state = (state ^ (state >> 32)) * 0xd6e8feb86659fd93ULL;
-  return state ^ (state >> 32);
+  return mix(mix(state ^ word, kGoldenRatio), kMixMultiplier);
 }
 
 // One thread's view of one end of a message.
@@ -38,7 +36,7 @@ class End {
     } else if (step_.ok()) {
       post();
       fenceInOrder();
-      if (const Envelope theirs = look(); isCurrent(theirs)) {
+      if (const TaggedHeader theirs = look(); theirs.has(tag())) {
         compare(theirs);
       }
     }
@@ -46,11 +44,8 @@ class End {
 
   __device__ void close() const {
     if (hasHeaps(group_)) {
-      Envelope theirs{};
-      const auto arrived = [&] {
-        theirs = look();
-        return isCurrent(theirs);
-      };
+      TaggedHeader theirs{};
+      const auto arrived = [&] { return (theirs = look()).has(tag()); };
       if (step_.await(arrived, [&] { return end_.peer; })) {
         compare(theirs);
       }
@@ -64,11 +59,8 @@ class End {
   }
 
  private:
-  // The options, the count, and the two counts of refusals, each above the message's tag.
-  using Envelope = Run<Vector, 2>;
-
   __device__ uint64_t seedFor(const Signature& send) const {
-    const Signature call = step_.signedWithRefusals(send);
+    const Signature call = step_.withRefusals(send);
     uint64_t seed = mixed(0, end_.counts->messages);
     for (const uint64_t word : {call.options, call.count, call.refusals, refusals().addressed()}) {
       seed = mixed(seed, word);
@@ -80,34 +72,24 @@ class End {
 
   __device__ uint16_t tag() const { return end_.counts->messages; }
 
-  __device__ Vector* place(int holder, int author, int authorsSide) const {
-    return reinterpret_cast<Vector*>(
-        &controlOf(group_, holder).envelopes[tag() % 2][authorsSide][author]);
+  __device__ Header* place(int holder, int author, int authorsSide) const {
+    return &controlOf(group_, holder).envelopes[tag() % 2][authorsSide][author];
   }
 
+  // An envelope is a header with the message's tag. Its payload is the channel's refusals.
   __device__ void post() const {
-    const auto tagged = [&](uint64_t payload) { return payload << kTagBits | tag(); };
-    const Signature call = step_.signedWithRefusals(end_.ours);
-    Vector* envelope = place(end_.peer, group_.rank, side_);
-    storeRelaxed(envelope, {tagged(call.options), tagged(call.count)});
-    storeRelaxed(envelope + 1, {tagged(call.refusals), tagged(end_.counts->refusals)});
+    TaggedHeader::of(step_.withRefusals(end_.ours), end_.counts->refusals, tag())
+        .storeIf(true, place(end_.peer, group_.rank, side_));
   }
 
-  __device__ Envelope look() const {
-    const Vector* envelope = place(group_.rank, end_.peer, 1 - side_);
-    return {{loadRelaxed(envelope), loadRelaxed(envelope + 1)}};
+  __device__ TaggedHeader look() const {
+    return TaggedHeader::load(place(group_.rank, end_.peer, 1 - side_));
   }
 
-  __device__ bool isCurrent(const Envelope& envelope) const {
-    const auto differs = [&](Vector words) { return (words.low ^ tag()) | (words.high ^ tag()); };
-    return static_cast<uint16_t>(differs(envelope[0]) | differs(envelope[1])) == 0;
-  }
-
-  __device__ void compare(const Envelope& envelope) const {
-    Signature ours = step_.signedWithRefusals(end_.ours);
-    Signature theirs{envelope[0].low >> kTagBits, envelope[0].high >> kTagBits,
-                     envelope[1].low >> kTagBits};
-    const ChannelRefusals theirRefusals{envelope[1].high >> kTagBits};
+  __device__ void compare(const TaggedHeader& envelope) const {
+    Signature ours = step_.withRefusals(end_.ours);
+    Signature theirs = envelope.call();
+    const ChannelRefusals theirRefusals{envelope.payload()};
     if (!(theirs == Signature{end_.theirs.options, end_.theirs.count, ours.refusals})) {
       blame(group_, step_.number(), Cause::kMismatch, end_.peer, 0, ours, theirs);
     } else if (!refusals().canEqual(theirRefusals)) {
@@ -124,8 +106,8 @@ class End {
 };
 
 // A message takes no step. Its failure counts as that of the next one.
-__global__ void openMessagesKernel(const __grid_constant__ Group group,
-                                   const __grid_constant__ MessageEnds ends, Involved involved) {
+__global__ void openMessagesKernel(CAR_PARAMETER Group group, CAR_PARAMETER MessageEnds ends,
+                                   MessagePeers involved) {
   Step step(group);
   if (const End end(step, group, ends); end.exists()) {
     end.open();
@@ -137,10 +119,9 @@ __global__ void openMessagesKernel(const __grid_constant__ Group group,
   }
 }
 
-__global__ void closeMessagesKernel(const __grid_constant__ Group group,
-                                    const __grid_constant__ MessageEnds ends) {
+__global__ void closeMessagesKernel(CAR_PARAMETER Group group, CAR_PARAMETER MessageEnds ends) {
   Step step(group);
-  if (const End end(step, group, ends); end.exists() && !isCalledOff(group, step.number())) {
+  if (const End end(step, group, ends); end.exists() && !isAborted(group, step.number())) {
     end.close();
   }
   __syncthreads();
@@ -150,7 +131,7 @@ __global__ void closeMessagesKernel(const __grid_constant__ Group group,
 }
 
 // Adds a digest of the other words to the last, `factor` times.
-__global__ void sealKernel(uint64_t* words, size_t count, uint64_t factor) {
+__global__ void checksumKernel(uint64_t* words, size_t count, uint64_t factor) {
   __shared__ unsigned long long ofBlock;
   if (threadIdx.x == 0) {
     ofBlock = 0;
@@ -167,30 +148,25 @@ __global__ void sealKernel(uint64_t* words, size_t count, uint64_t factor) {
   }
 }
 
-void addDigest(const MessageEnd& end, uint64_t factor, Stream stream) {
+void addChecksum(const MessageEnd& end, uint64_t factor, Stream stream) {
   if (end.words != nullptr) {
-    const size_t blocks = std::min(divideUp(end.wordCount, kSealThreads), kMostSealBlocks);
-    launch(sealKernel, {static_cast<unsigned>(blocks), kSealThreads, stream}, end.words,
-           end.wordCount, factor);
+    launch<checksumKernel>(Launch::covering(static_cast<int64_t>(end.wordCount), kThreads, kThreads,
+                                            stream, kMostBlocks),
+                           end.words, end.wordCount, factor);
   }
 }
 
 }  // namespace
 
-void openMessages(const Group& group, const MessageEnds& ends, Involved involved, Stream stream) {
-  launch(openMessagesKernel, {1, 2, stream}, group, ends, involved);
-  addDigest(ends.at[MessageEnds::kSent], 1, stream);
+void openMessages(const Group& group, const MessageEnds& ends, MessagePeers involved,
+                  Stream stream) {
+  launch<openMessagesKernel>({1, 2, stream}, group, ends, involved);
+  addChecksum(ends.at[MessageEnds::kSent], 1, stream);
 }
 
 void closeMessages(const Group& group, const MessageEnds& ends, Stream stream) {
-  addDigest(ends.at[MessageEnds::kReceived], ~uint64_t{0}, stream);
-  launch(closeMessagesKernel, {1, 2, stream}, group, ends);
-}
-
-void loadMessageKernels() {
-  preload(openMessagesKernel);
-  preload(closeMessagesKernel);
-  preload(sealKernel);
+  addChecksum(ends.at[MessageEnds::kReceived], ~uint64_t{0}, stream);
+  launch<closeMessagesKernel>({1, 2, stream}, group, ends);
 }
 
 }  // namespace car

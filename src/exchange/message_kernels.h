@@ -2,7 +2,7 @@
 // argument.
 #pragma once
 
-#include "exchange/workspace.h"
+#include "device/workspace.h"
 
 namespace car {
 
@@ -32,11 +32,10 @@ struct MessageEnds {
 };
 
 /// Tells the peers what this rank has called, or seals what it sends. Starts the deadline.
-void openMessages(const Group& group, const MessageEnds& ends, Involved involved, Stream stream);
+void openMessages(const Group& group, const MessageEnds& ends, MessagePeers involved,
+                  Stream stream);
 
 /// Fails the communicator unless the peers have made the matching calls, and NCCL did all its work.
 void closeMessages(const Group& group, const MessageEnds& ends, Stream stream);
-
-void loadMessageKernels();
 
 }  // namespace car

@@ -40,7 +40,7 @@ void NcclExchange::greet(int opposite) {
   enqueuePair({words, kBytes}, opposite, {words + kBytes, kBytes}, opposite);
 }
 
-void NcclExchange::enter(const Signature& signature, Announcement* calls) {
+void NcclExchange::enter(const Signature& signature, CallRecord* calls) {
   signature_ = signature;
   enterNccl(group_, signature, calls, stream_);
   if (calls != nullptr) {
@@ -54,11 +54,11 @@ void NcclExchange::enter(const Signature& signature, Announcement* calls) {
 
 void NcclExchange::confirm() {
   if (!watchdog_.seesPeers()) {
-    offerSeal(group_, signature_, ++seals_, stream_);
-    auto* word = reinterpret_cast<std::byte*>(&group_.state->seal);
+    prepareConfirmation(group_, signature_, ++confirmations_, stream_);
+    auto* word = reinterpret_cast<std::byte*>(&group_.state->confirmation);
     allreduce(word, word, {.count = 1, .dtype = DType::kInt64});
   }
-  verifySeal(group_, signature_, seals_, stream_);
+  verifyConfirmation(group_, signature_, confirmations_, stream_);
 }
 
 void NcclExchange::leave() {
@@ -84,7 +84,7 @@ void NcclExchange::copy(std::byte* to, Piece from) const {
 }
 
 void NcclExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
-                            Lend /*lend*/) {
+                            ReadInPlace /*inPlace*/) {
   beginExchange();
   if (const std::optional<int> opposite = unmetOpposite()) {
     const bool sends = outgoing[*opposite].bytes > 0;
@@ -129,7 +129,7 @@ void NcclExchange::allGather(std::span<const Piece> outgoing, std::span<Piece> i
     offset += bytes;
   }
   if (bytes == 0 || padding > bytes * incoming.size() / 8) {
-    allToAll(outgoing, incoming, Lend::kNo);
+    allToAll(outgoing, incoming, ReadInPlace::kNo);
     return;
   }
   beginExchange();
@@ -178,12 +178,12 @@ void NcclExchange::broadcast(const std::byte* input, Piece output, int root) {
   });
 }
 
-void NcclExchange::compareSplits(Witness* witnesses, uint64_t share) {
-  Witness* own = witnesses + group_.rank;
-  setWord(&own->share, share, stream_);
-  allGatherEvenly({reinterpret_cast<std::byte*>(own), sizeof(Witness)},
-                  reinterpret_cast<std::byte*>(witnesses));
-  judgeWitnesses(group_, witnesses, 0, Cause::kOtherSplits, stream_);
+void NcclExchange::compareSplits(IndexChecksum* checksums, uint64_t term) {
+  IndexChecksum* own = checksums + group_.rank;
+  setWord(&own->term, term, stream_);
+  allGatherEvenly({reinterpret_cast<std::byte*>(own), sizeof(IndexChecksum)},
+                  reinterpret_cast<std::byte*>(checksums));
+  compareChecksums(group_, checksums, 0, Cause::kOtherSplits, stream_);
 }
 
 // One message each way, in one group. NCCL would take further ones in turns, and one end's turn

@@ -3,8 +3,8 @@
 
 #include <optional>
 
+#include "device/workspace.h"
 #include "exchange/exchange.h"
-#include "exchange/workspace.h"
 #include "link/watchdog.h"
 
 namespace car {
@@ -13,7 +13,7 @@ class NcclExchange final : public Exchange {
  public:
   /// `inbox` receives the pieces that have no place of their own, evenly spaced.
   NcclExchange(NcclLink& link, Watchdog& watchdog, const Group& group, Piece inbox,
-               Involved involved, Stream stream, bool capturing)
+               MessagePeers involved, Stream stream, bool capturing)
       : link_(link),
         watchdog_(watchdog),
         group_(group),
@@ -24,7 +24,7 @@ class NcclExchange final : public Exchange {
 
   /// Opens the step, and compares the ranks' calls: over peer memory if there is any, or else in
   /// `calls`, which has room for all of them, unless that is null.
-  void enter(const Signature& signature, Announcement* calls);
+  void enter(const Signature& signature, CallRecord* calls);
 
   /// An aborted NCCL kernel may pass garbage on. Ranks that share no memory cannot warn each other
   /// of that, so there all must vouch for the call so far, or it fails.
@@ -34,7 +34,8 @@ class NcclExchange final : public Exchange {
   void leave();
 
   size_t maxPieceBytes() const override;
-  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) override;
+  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                ReadInPlace inPlace) override;
   void allGather(std::span<const Piece> outgoing, std::span<Piece> incoming) override;
 
   /// NCCL's own collectives, on messages of any size. A reduce-scatter's count is the output's.
@@ -43,8 +44,8 @@ class NcclExchange final : public Exchange {
   void allGatherEvenly(Piece input, std::byte* output);
   void broadcast(const std::byte* input, Piece output, int root);
 
-  /// Fails the step unless the ranks' shares add up to 0. `witnesses` has room for each rank's.
-  void compareSplits(Witness* witnesses, uint64_t share);
+  /// Fails the step unless the ranks' shares add up to 0. `checksums` has room for each rank's.
+  void compareSplits(IndexChecksum* checksums, uint64_t term);
 
   /// With the involved ranks, and outside a step. An empty piece does not travel.
   void sendAndReceive(Piece sent, Piece received);
@@ -62,12 +63,12 @@ class NcclExchange final : public Exchange {
   Watchdog& watchdog_;
   const Group& group_;
   Piece inbox_;
-  Involved involved_;
+  MessagePeers involved_;
   Stream stream_;
   bool capturing_;
   Signature signature_{};
   bool exchanged_ = false;
-  uint32_t seals_ = 0;
+  uint32_t confirmations_ = 0;
 };
 
 }  // namespace car

@@ -4,7 +4,8 @@
 
 #include "exchange/peer_exchange.h"
 
-#include "exchange/sources.cuh"
+#include "compute/launch.cuh"
+#include "device/pull.cuh"
 
 namespace car {
 namespace {
@@ -39,45 +40,40 @@ __device__ LocalSpan spanOf(const Piece& piece) {
   return {piece.data, static_cast<uint32_t>(piece.bytes)};
 }
 
-__global__ __launch_bounds__(kMaxThreads,
-                             2) void allToAllKernel(const __grid_constant__ Group group,
-                                                    const __grid_constant__ Signature signature,
-                                                    const __grid_constant__ Offer offer,
-                                                    const __grid_constant__ Copies copies) {
-  __shared__ Sources sources;
+__global__ __launch_bounds__(kMaxThreads, 2) void allToAllKernel(CAR_PARAMETER Group group,
+                                                                 CAR_PARAMETER Signature signature,
+                                                                 CAR_PARAMETER PeerInput peerInput,
+                                                                 CAR_PARAMETER Copies copies) {
+  __shared__ InputPointers inputs;
   Step step(group);
   step.stall(Point::kSend);
   for (int rank = 0; step.ok() && rank < group.worldSize; ++rank) {
     if (auto* to = reinterpret_cast<Vector*>(copies.copyTo[rank])) {
       const LocalSpan piece = spanOf(copies.outgoing[rank]);
-      stageSpan(piece, to, 0, piece.vectors());
+      stage([&](bool wanted, uint32_t i) { return wanted ? piece.load(i) : Vector{}; }, to,
+            ThreadRange::flat(), 0, piece.vectors());
     }
   }
-  if (openSources(step, group, signature, offer, sources)) {
-    for (int turn = 0; turn + 1 < group.worldSize; ++turn) {
-      const int peer = group.peerAt(turn);
-      fetch(sources[peer], spanOf(copies.incoming[peer]));
+  if (openInputs(step, signature, peerInput, inputs)) {
+    for (int peerIndex = 0; peerIndex + 1 < group.worldSize; ++peerIndex) {
+      const int peer = group.peerAt(peerIndex);
+      fetch(inputs[peer], spanOf(copies.incoming[peer]));
     }
-    closeSources(step);
+    closeInputs(step);
   }
-  step.finish({nullptr, 0}, DType::kFloat32);
+  step.finish();
 }
 
-__global__ void meetKernel(const __grid_constant__ Group group, Signature signature) {
+__global__ void meetKernel(CAR_PARAMETER Group group, Signature signature) {
   Step step(group);
-  step.compareHeaders(signature);
-  step.finish({nullptr, 0}, DType::kFloat32);
+  HeaderExchange(step, signature).exchange();
+  step.finish();
 }
 
 }  // namespace
 
 void meetPeers(const Group& group, const Signature& signature, Stream stream) {
-  launch(meetKernel, {1, kMinThreads, stream}, group, signature);
-}
-
-void PeerExchange::loadKernels() {
-  preload(allToAllKernel);
-  preload(meetKernel);
+  launch<meetKernel, kForGroupsWithHeaps>({1, kMinThreads, stream}, group, signature);
 }
 
 // Ordinary loads from the host's memory might be served from this GPU's cache.
@@ -98,9 +94,9 @@ void PeerExchange::readWindows(const std::function<void(std::span<const std::byt
 }
 
 void PeerExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
-                            Lend /*lend*/) {
+                            ReadInPlace /*inPlace*/) {
   Copies copies{};
-  Offer offer = staging_;
+  PeerInput peerInput = staging_;
   const Piece* staged = nullptr;
   size_t offset = 0;
   for (int rank = 0; rank < group_.worldSize; ++rank) {
@@ -119,11 +115,11 @@ void PeerExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> in
       offset = rank * maxPieceBytes();
       copies.copyTo[rank] = group_.heaps[group_.rank] + HeapMap::kStaging + offset;
     }
-    offer.seenAt[rank] += offset;
+    peerInput.seenAt[rank] += offset;
   }
   // Pieces differ in size between ranks, and grids must not.
-  launch(allToAllKernel, {group_.maxBlocks, kMaxThreads, stream_}, group_, signature_, offer,
-         copies);
+  launch<allToAllKernel, kForGroupsWithHeaps>({group_.maxBlocks, kMaxThreads, stream_}, group_,
+                                              signature_, peerInput, copies);
 }
 
 }  // namespace car

@@ -1,7 +1,7 @@
 // Counts of refused sends and receives, which keep a message from pairing with the wrong one.
 #pragma once
 
-#include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "format/layout.h"
@@ -40,6 +40,19 @@ struct RefusedMessages {
   ChannelRefusals of(Operator kind, int peer) const {
     const std::vector<ChannelRefusals>& counts = kind == Operator::kSend ? sends : receives;
     return counts.empty() ? ChannelRefusals{} : counts[peer];
+  }
+
+  /// Counts a refused call of `rank`. One that names no other rank may have been meant for any.
+  void count(std::optional<int> dst, std::optional<int> src, int rank, int worldSize) {
+    for (const auto& [counts, peer] : {std::pair(&sends, dst), std::pair(&receives, src)}) {
+      counts->resize(worldSize);
+      for (int other = 0; peer && other < worldSize; ++other) {
+        const bool unknown = *peer < 0 || *peer >= worldSize || *peer == rank;
+        if (unknown || other == *peer) {
+          (*counts)[other].count(!unknown);
+        }
+      }
+    }
   }
 
   std::vector<ChannelRefusals> sends;

@@ -58,18 +58,18 @@ size_t ShmChannels::roomBytes(int worldSize) {
   return kHeadBytes + (worldSize * (kHeadBytes + (kSlots * slotBytesFor(worldSize))));
 }
 
-ShmChannels::ShmChannels(Desks& desks, size_t offset, Compute& compute)
-    : desks_(desks),
+ShmChannels::ShmChannels(ShmPeers& peers, size_t offset, Compute& compute)
+    : peers_(peers),
       offset_(offset),
-      slotBytes_(slotBytesFor(desks.worldSize())),
+      slotBytes_(slotBytesFor(peers.worldSize())),
       compute_(compute) {}
 
 Signal& ShmChannels::bellOf(int rank) const {
-  return *reinterpret_cast<Signal*>(desks_.roomOf(rank) + offset_);
+  return *reinterpret_cast<Signal*>(peers_.roomOf(rank) + offset_);
 }
 
 ShmChannels::Channel& ShmChannels::channel(int from, int to) const {
-  return *reinterpret_cast<Channel*>(desks_.roomOf(from) + offset_ + kHeadBytes +
+  return *reinterpret_cast<Channel*>(peers_.roomOf(from) + offset_ + kHeadBytes +
                                      (to * (kHeadBytes + (kSlots * slotBytes_))));
 }
 
@@ -84,11 +84,11 @@ ShmChannels::End ShmChannels::open(const std::optional<Message>& message, uint64
     return {};
   }
   const AddressedSpec& spec = message->spec;
-  Channel& used = spec.kind == Operator::kSend ? channel(desks_.rank(), spec.rank)
-                                               : channel(spec.rank, desks_.rank());
+  Channel& used = spec.kind == Operator::kSend ? channel(peers_.rank(), spec.rank)
+                                               : channel(spec.rank, peers_.rank());
   Signature call = signatureOf(spec);
   call.refusals = refusals;
-  desks_.announce(call);
+  peers_.announce(call);
   const auto perChunk = static_cast<int64_t>(slotBytes_ / elementBytes(spec.dtype));
   const uint64_t first = used.taken;
   return {&*message,
@@ -120,15 +120,15 @@ bool ShmChannels::take(End& end) {
     return false;
   }
   stall(Point::kRead);
-  Signature expected = signatureOf(matchOf(end.message->spec, desks_.rank()));
+  Signature expected = signatureOf(matchOf(end.message->spec, peers_.rank()));
   expected.refusals = end.call.refusals;
   if (const Signature& theirs = end.channel->calls[end.next % kSlots]; theirs != expected) {
-    desks_.disagree(end.peer(), end.call, theirs);
+    peers_.disagree(end.peer(), end.call, theirs);
   }
   // The counts of all calls may be equal by chance, since ranks differ in the messages they have.
   const ChannelRefusals ours = refused_.of(Operator::kRecv, end.peer());
   if (const auto theirs = end.channel->refusals[end.next % kSlots]; !ours.canEqual(theirs)) {
-    desks_.disagree(end.peer(), {end.call.options, end.call.count, ours.addressed()},
+    peers_.disagree(end.peer(), {end.call.options, end.call.count, ours.addressed()},
                     {expected.options, expected.count, theirs.addressed()}, Cause::kLostMessage);
   }
   const auto [begin, count] = end.range();
@@ -142,9 +142,9 @@ bool ShmChannels::take(End& end) {
 void ShmChannels::transfer(const Messages& messages, uint64_t refusals) {
   End out = open(messages.sent, refusals);
   End in = open(messages.received, refusals);
-  Signal& bell = bellOf(desks_.rank());
+  Signal& bell = bellOf(peers_.rank());
   while (true) {
-    desks_.throwIfFailed();
+    peers_.throwIfFailed();
     const uint32_t seen = bell.value;
     const bool posted = post(out);
     if (take(in) || posted) {
@@ -154,10 +154,10 @@ void ShmChannels::transfer(const Messages& messages, uint64_t refusals) {
     if (late.isDone()) {
       return;
     }
-    desks_.await(bell, seen, late.peer(), [&](Seconds waited) {
+    peers_.await(bell, seen, late.peer(), [&](Seconds waited) {
       for (const End* end : {&out, &in}) {
         if (!end->isDone()) {
-          desks_.throwIfPeerIsLost(end->peer(), kAnyStep, waited,
+          peers_.throwIfPeerIsLost(end->peer(), kAnyStep, waited,
                                    [&] { return bell.value == seen; });
         }
       }

@@ -8,7 +8,7 @@
 
 #include "compute/compute.h"
 #include "exchange/message.h"
-#include "exchange/shm_desks.h"
+#include "exchange/shm_peers.h"
 
 namespace car {
 
@@ -17,7 +17,7 @@ class ShmChannels {
   static size_t roomBytes(int worldSize);
 
   /// They start at `offset` in each rank's room.
-  ShmChannels(Desks& desks, size_t offset, Compute& compute);
+  ShmChannels(ShmPeers& peers, size_t offset, Compute& compute);
 
   void transfer(const Messages& messages, uint64_t refusals);
 
@@ -34,7 +34,7 @@ class ShmChannels {
   bool take(End& end);
   void ring(int rank) const;
 
-  Desks& desks_;
+  ShmPeers& peers_;
   size_t offset_;
   size_t slotBytes_;
   Compute& compute_;

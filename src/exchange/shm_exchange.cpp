@@ -34,11 +34,11 @@ size_t ShmExchange::roomBytes(int worldSize) {
   return 2 * (postBytes(worldSize) + (worldSize * pieceBytes(worldSize)));
 }
 
-ShmExchange::ShmExchange(Desks& desks, const UserHeaps& userHeaps)
-    : desks_(desks),
+ShmExchange::ShmExchange(ShmPeers& peers, const UserHeaps& userHeaps)
+    : peers_(peers),
       userHeaps_(userHeaps),
-      rank_(desks.rank()),
-      worldSize_(desks.worldSize()),
+      rank_(peers.rank()),
+      worldSize_(peers.worldSize()),
       halfBytes_(roomBytes(worldSize_) / 2) {}
 
 size_t ShmExchange::maxPieceBytes() const {
@@ -47,20 +47,20 @@ size_t ShmExchange::maxPieceBytes() const {
 
 void ShmExchange::announce(const Signature& signature) {
   signature_ = signature;
-  desks_.announce(signature);
+  peers_.announce(signature);
 }
 
 void ShmExchange::meet() {
   std::vector<Piece> nothing(worldSize_);
-  allToAll(std::vector(nothing), nothing, Lend::kNo);
+  allToAll(std::vector(nothing), nothing, ReadInPlace::kNo);
 }
 
 ShmExchange::Post& ShmExchange::postOf(int rank) const {
-  const size_t half = keeps(Guard::kSecondSlots) ? desks_.step() % 2 : 0;
-  return *reinterpret_cast<Post*>(desks_.roomOf(rank) + (half * halfBytes_));
+  const size_t half = keeps(Guard::kSecondSlots) ? peers_.step() % 2 : 0;
+  return *reinterpret_cast<Post*>(peers_.roomOf(rank) + (half * halfBytes_));
 }
 
-void ShmExchange::post(std::span<const Piece> outgoing, Lend lend) {
+void ShmExchange::post(std::span<const Piece> outgoing, ReadInPlace inPlace) {
   Post& own = postOf(rank_);
   std::byte* free = reinterpret_cast<std::byte*>(&own) + postBytes(worldSize_);
   Piece copied;
@@ -71,7 +71,7 @@ void ShmExchange::post(std::span<const Piece> outgoing, Lend lend) {
     if (peer == rank_ || piece.data == nullptr) {
       continue;
     }
-    if (lend == Lend::kUntilNextExchange) {
+    if (inPlace == ReadInPlace::kUntilNextExchange) {
       if (const auto reachable = userHeaps_.find(piece.data, piece.bytes)) {
         own.places()[peer] = reachable.addressFor(peer);
         continue;
@@ -83,36 +83,37 @@ void ShmExchange::post(std::span<const Piece> outgoing, Lend lend) {
       copy = free;
       free += roundUp(piece.bytes, kPieceAlignment);
     }
-    own.places()[peer] = desks_.addressFor(peer, copy);
+    own.places()[peer] = peers_.addressFor(peer, copy);
   }
   stall(Point::kHeader);
   own.signature = signature_;
-  own.step.value = static_cast<uint32_t>(desks_.step());
+  own.step.value = static_cast<uint32_t>(peers_.step());
   own.step.wake();
 }
 
 void ShmExchange::awaitPost(int peer) {
-  const auto step = static_cast<uint32_t>(desks_.step());
+  const auto step = static_cast<uint32_t>(peers_.step());
   // At every peer, so that a late one does not hide a dead one. One that has failed in the next
   // step has done its part of this one.
   const auto look = [&](Seconds waited) {
     for (int any = 0; any < worldSize_; ++any) {
-      desks_.throwIfPeerIsLost(any, desks_.step(), waited,
+      peers_.throwIfPeerIsLost(any, peers_.step(), waited,
                                [&] { return postOf(any).step.value != step; });
     }
   };
   Signal& posted = postOf(peer).step;
   for (uint32_t seen = posted.value; seen != step; seen = posted.value) {
-    desks_.await(posted, seen, peer, look);
+    peers_.await(posted, seen, peer, look);
   }
 }
 
-void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) {
-  desks_.throwIfFailed();
-  desks_.nextStep();
-  post(outgoing, lend);
-  for (int turn = 0; turn < worldSize_; ++turn) {
-    const int peer = (rank_ + turn) % worldSize_;
+void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                           ReadInPlace inPlace) {
+  peers_.throwIfFailed();
+  peers_.nextStep();
+  post(outgoing, inPlace);
+  for (int distance = 0; distance < worldSize_; ++distance) {
+    const int peer = (rank_ + distance) % worldSize_;
     std::byte* place = outgoing[rank_].data;
     if (peer != rank_) {
       if (keeps(Guard::kHeaderWait)) {
@@ -120,7 +121,7 @@ void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> inc
       }
       Post& theirs = postOf(peer);
       if (theirs.signature != signature_) {
-        desks_.disagree(peer, signature_, theirs.signature);
+        peers_.disagree(peer, signature_, theirs.signature);
       }
       place = reinterpret_cast<std::byte*>(theirs.places()[rank_]);
     }
@@ -135,7 +136,7 @@ void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> inc
   // Last, since a peer that has given up no longer guards what it lent: any rank may have read
   // that, and passed the result on in this step.
   for (int peer = 0; keeps(Guard::kAbortCheck) && peer < worldSize_; ++peer) {
-    desks_.throwIfPeerFailed(peer, desks_.step());
+    peers_.throwIfPeerFailed(peer, peers_.step());
   }
 }
 

@@ -6,7 +6,7 @@
 // has finished step s + 1 may reuse the outbox of step s.
 #pragma once
 
-#include "exchange/shm_desks.h"
+#include "exchange/shm_peers.h"
 
 namespace car {
 
@@ -15,7 +15,7 @@ class ShmExchange final : public Exchange {
   /// What it takes at the start of each rank's room.
   static size_t roomBytes(int worldSize);
 
-  ShmExchange(Desks& desks, const UserHeaps& userHeaps);
+  ShmExchange(ShmPeers& peers, const UserHeaps& userHeaps);
 
   /// Starts a call, which the next exchanges say they belong to.
   void announce(const Signature& signature);
@@ -24,17 +24,18 @@ class ShmExchange final : public Exchange {
   void meet();
 
   size_t maxPieceBytes() const override;
-  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) override;
+  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                ReadInPlace inPlace) override;
 
  private:
   struct Post;
 
   static size_t postBytes(int worldSize);
   Post& postOf(int rank) const;
-  void post(std::span<const Piece> outgoing, Lend lend);
+  void post(std::span<const Piece> outgoing, ReadInPlace inPlace);
   void awaitPost(int peer);
 
-  Desks& desks_;
+  ShmPeers& peers_;
   const UserHeaps& userHeaps_;
   int rank_;
   int worldSize_;

@@ -22,7 +22,8 @@ class Subgroup final : public Exchange {
     return pieceBytesIn(inbox_, static_cast<int>(members_.size()));
   }
 
-  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming, Lend lend) override {
+  void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
+                ReadInPlace inPlace) override {
     for (size_t i = 0; i < members_.size(); ++i) {
       if (incoming[i].data == nullptr) {
         incoming[i].data = inbox_.data + (i * maxPieceBytes());
@@ -30,7 +31,7 @@ class Subgroup final : public Exchange {
       outgoing_[members_[i]] = outgoing[i];
       incoming_[members_[i]] = incoming[i];
     }
-    whole_.allToAll(outgoing_, incoming_, lend);
+    whole_.allToAll(outgoing_, incoming_, inPlace);
   }
 
  private:

@@ -199,6 +199,9 @@ static_assert(sizeof(BFloat16Block) == 64 && sizeof(Float8Block) == 34 &&
 inline constexpr std::array kCodecs{Codec::kBFloat16, Codec::kFp8, Codec::kInt8, Codec::kInt6,
                                     Codec::kInt4};
 
+static_assert(static_cast<size_t>(kCodecs.back()) == kCodecs.size(),
+              "kCodecs must list every codec");
+
 /// Calls `visitor(std::type_identity<Block>{})` with the struct of one of kCodecs.
 template <class Visitor>
 decltype(auto) visit(Codec codec, const Visitor& visitor) {
@@ -219,9 +222,16 @@ decltype(auto) visit(Codec codec, const Visitor& visitor) {
   throw std::invalid_argument("codec must be one of 'bf16', 'fp8', 'int8', 'int6', 'int4'");
 }
 
+/// The size of every codec's block is a multiple of this.
+inline constexpr size_t kCodeAlignment = 2;
+
 inline size_t blockBytes(Codec codec) {
-  return visit(codec,
-               []<class Block>(std::type_identity<Block> /*type*/) { return sizeof(Block); });
+  return visit(codec, []<class Block>(std::type_identity<Block> /*type*/) {
+    static_assert(sizeof(Block) % kCodeAlignment == 0);
+    static_assert(sizeof(Block) <= kBlockElements * sizeof(Float16),
+                  "codes must fit where a tensor does");
+    return sizeof(Block);
+  });
 }
 
 /// The last block is padded with zeros.

@@ -93,4 +93,20 @@ constexpr bool isFloating(DType dtype) {
   return dtype <= DType::kFloat64;
 }
 
+/// What a failed call leaves in every byte: all ones is a NaN in each floating type.
+CAR_INLINE constexpr uint64_t poisonFor(DType dtype) {
+  return dtype == DType::kInt32 || dtype == DType::kInt64 ? 0 : ~uint64_t{0};
+}
+
+/// The same for a tensor that may be of bytes.
+CAR_INLINE constexpr uint64_t poisonFor(DType dtype, uint8_t bytePoison) {
+  return dtype == DType::kByte ? bytePoison * uint64_t{0x0101010101010101} : poisonFor(dtype);
+}
+
+/// Calls `visitor(A{})` with the type that a floating dtype is summed in.
+template <class Visitor>
+void visitWide(DType dtype, const Visitor& visitor) {
+  dtype == DType::kFloat64 ? visitor(double{}) : visitor(float{});
+}
+
 }  // namespace car

@@ -3,8 +3,7 @@
 
 #include <cstdint>
 
-#include "car/types.h"
-#include "format/numeric.h"
+#include "format/dtype.h"
 
 namespace car {
 
@@ -56,6 +55,8 @@ struct Layout {
       element[i] = static_cast<std::byte>(bits >> (8 * i));
     }
   }
+
+  size_t bytes() const { return count * elementBytes(dtype); }
 
   /// Dense, and aligned to its elements and to `alignment` bytes.
   bool isFlat(size_t alignment = 1) const;

@@ -1,8 +1,13 @@
 // Small arithmetic for host and device.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define CAR_INLINE __host__ __device__ __forceinline__

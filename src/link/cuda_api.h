@@ -4,6 +4,8 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <memory>
+
 namespace car {
 
 struct Driver {
@@ -76,5 +78,11 @@ class BesideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
+
+Event makeEvent();
+
+bool isCapturing(cudaStream_t stream);
 
 }  // namespace car

@@ -56,11 +56,11 @@ ShareableMemory::Allocation PeerMemory::allocate(size_t bytes) {
   checkCuda(
       driver().memExport(&exported, handle.value, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),
       "exporting GPU memory");
-  Descriptor descriptor(exported);
+  FileDescriptor descriptor(exported);
   return {mapHandle(handle.value, bytes), std::move(descriptor), bytes};
 }
 
-Mapping PeerMemory::map(const Descriptor& descriptor, size_t bytes) {
+Mapping PeerMemory::map(const FileDescriptor& descriptor, size_t bytes) {
   Handle handle;
   checkCuda(driver().memImport(&handle.value,
                                reinterpret_cast<void*>(static_cast<intptr_t>(descriptor.get())),
@@ -96,7 +96,7 @@ ShareableMemory::Allocation PinnedMemory::allocate(size_t bytes) {
   return allocation;
 }
 
-Mapping PinnedMemory::map(const Descriptor& descriptor, size_t bytes) {
+Mapping PinnedMemory::map(const FileDescriptor& descriptor, size_t bytes) {
   return pinForGpu(gpu_, host_.map(descriptor, bytes), bytes);
 }
 

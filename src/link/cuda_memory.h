@@ -14,7 +14,7 @@ class PeerMemory final : public ShareableMemory {
   explicit PeerMemory(const Gpu& gpu) : gpu_(gpu) {}
 
   Allocation allocate(size_t bytes) override;
-  Mapping map(const Descriptor& descriptor, size_t bytes) override;
+  Mapping map(const FileDescriptor& descriptor, size_t bytes) override;
 
  private:
   Mapping mapHandle(CUmemGenericAllocationHandle handle, size_t bytes);
@@ -28,7 +28,7 @@ class PinnedMemory final : public ShareableMemory {
   explicit PinnedMemory(const Gpu& gpu) : gpu_(gpu) {}
 
   Allocation allocate(size_t bytes) override;
-  Mapping map(const Descriptor& descriptor, size_t bytes) override;
+  Mapping map(const FileDescriptor& descriptor, size_t bytes) override;
 
  private:
   Gpu gpu_;

@@ -2,9 +2,9 @@
 
 #include <stdexcept>
 
+#include "device/hooks.h"
 #include "format/text.h"
 #include "link/failure.h"
-#include "link/hooks.h"
 #include "link/message.h"
 
 namespace car {
@@ -14,12 +14,12 @@ namespace {
 constexpr int kMaxAnnounced = 4096;
 
 // Each parcel opens with an error, or with nothing. Returns readers of what follows.
-std::vector<MessageReader> afterErrors(const std::vector<Mesh::Parcel>& parcels) {
+std::vector<MessageReader> afterErrors(const std::vector<Mesh::Packet>& packets) {
   std::vector<MessageReader> readers;
   std::vector<std::string> errors;
-  errors.reserve(parcels.size());
-  for (const Mesh::Parcel& parcel : parcels) {
-    errors.push_back(readers.emplace_back(parcel.bytes).getText());
+  errors.reserve(packets.size());
+  for (const Mesh::Packet& packet : packets) {
+    errors.push_back(readers.emplace_back(packet.bytes).getText());
   }
   throwFirst(errors);
   return readers;
@@ -37,19 +37,19 @@ Heap makeHeap(Mesh& mesh, ShareableMemory& memory, size_t bytes,
       prepare(own.mapping);
     }
   });
-  const auto offers =
+  const auto handles =
       mesh.allGather(MessageWriter().putText(error).put(own.bytes).bytes(), own.descriptor.get());
-  auto sizes = afterErrors(offers);
+  auto sizes = afterErrors(handles);
 
   Heap heap{.parts = std::vector<Mapping>(mesh.worldSize()), .seenAt = {}, .bytes = bytes};
   error = errorOf([&] {
     for (int peer = 0; peer < mesh.worldSize(); ++peer) {
-      if (peer != mesh.rank() && !offers[peer].descriptor) {
+      if (peer != mesh.rank() && !handles[peer].descriptor) {
         throw Error("a peer's memory did not arrive. Too many open files? Raise ulimit -n");
       }
       heap.parts[peer] = peer == mesh.rank()
                              ? own.mapping
-                             : memory.map(offers[peer].descriptor, sizes[peer].get<size_t>());
+                             : memory.map(handles[peer].descriptor, sizes[peer].get<size_t>());
     }
   });
   MessageWriter addresses;
@@ -80,10 +80,10 @@ void UserHeaps::agreeAndReclaim(Mesh& mesh, size_t bytes, uint64_t refusals) {
     return freed;
   });
 
-  const auto parcels = mesh.allGather(news.bytes());
+  const auto packets = mesh.allGather(news.bytes());
   std::string disagreement;
   for (int peer = 0; peer < mesh.worldSize(); ++peer) {
-    MessageReader reader(parcels[peer].bytes);
+    MessageReader reader(packets[peer].bytes);
     if (const auto theirs = reader.get<uint64_t>(); theirs != refusals) {
       throw Error(describeRefusals(mesh.rank(), refusals, peer, theirs));
     }

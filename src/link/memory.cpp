@@ -18,7 +18,7 @@ ShareableMemory::Allocation HostMemory::allocate(size_t bytes) {
     throw Error(concat(bytes, " bytes are more memory than this host has"));
   }
   bytes = roundUp<size_t>(std::max<size_t>(bytes, 1), sysconf(_SC_PAGESIZE));
-  Descriptor file(memfd_create("mylib-car", MFD_CLOEXEC));
+  FileDescriptor file(memfd_create("mylib-car", MFD_CLOEXEC));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throwErrno("creating shared memory");
   }
@@ -26,7 +26,7 @@ ShareableMemory::Allocation HostMemory::allocate(size_t bytes) {
   return {std::move(mapping), std::move(file), bytes};
 }
 
-Mapping HostMemory::map(const Descriptor& descriptor, size_t bytes) {
+Mapping HostMemory::map(const FileDescriptor& descriptor, size_t bytes) {
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor.get(), 0);
   if (address == MAP_FAILED) {
     throwErrno("mapping shared memory");

@@ -15,7 +15,7 @@ class ShareableMemory {
  public:
   struct Allocation {
     Mapping mapping;
-    Descriptor descriptor;
+    FileDescriptor descriptor;
     /// What `map` needs: the size after rounding up.
     size_t bytes = 0;
   };
@@ -23,14 +23,14 @@ class ShareableMemory {
   virtual ~ShareableMemory() = default;
 
   virtual Allocation allocate(size_t bytes) = 0;
-  virtual Mapping map(const Descriptor& descriptor, size_t bytes) = 0;
+  virtual Mapping map(const FileDescriptor& descriptor, size_t bytes) = 0;
 };
 
 /// Anonymous files, zeroed. They take no room in /dev/shm and go with their last user.
 class HostMemory final : public ShareableMemory {
  public:
   Allocation allocate(size_t bytes) override;
-  Mapping map(const Descriptor& descriptor, size_t bytes) override;
+  Mapping map(const FileDescriptor& descriptor, size_t bytes) override;
 };
 
 }  // namespace car

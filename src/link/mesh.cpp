@@ -19,7 +19,7 @@
 namespace car {
 namespace {
 
-constexpr size_t kMaxParcelBytes = 64 * kKiB;
+constexpr size_t kMaxPacketBytes = 64 * kKiB;
 constexpr size_t kTokenBytes = 16;
 constexpr size_t kMaxStrangers = 64;
 
@@ -51,15 +51,15 @@ struct Envelope {
   msghdr header{};
 };
 
-Descriptor openSocket() {
-  Descriptor opened(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+FileDescriptor openSocket() {
+  FileDescriptor opened(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!opened) {
     throwErrno("opening a Unix socket");
   }
   return opened;
 }
 
-bool isThisUser(const Descriptor& connection) {
+bool isThisUser(const FileDescriptor& connection) {
   ucred peer{};
   socklen_t length = sizeof(peer);
   return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
@@ -67,7 +67,7 @@ bool isThisUser(const Descriptor& connection) {
 }
 
 // A peer that has hung up is no error here: receiving from it says so.
-void post(const Descriptor& connection, const std::string& bytes, int descriptor) {
+void post(const FileDescriptor& connection, const std::string& bytes, int descriptor) {
   Envelope envelope(bytes.data(), bytes.size());
   if (descriptor >= 0) {
     cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
@@ -86,22 +86,22 @@ void post(const Descriptor& connection, const std::string& bytes, int descriptor
 }
 
 // Nothing if no message is there yet; an empty parcel if the peer has hung up.
-std::optional<Mesh::Parcel> collect(const Descriptor& connection) {
-  Mesh::Parcel parcel{std::string(kMaxParcelBytes, '\0'), {}};
-  Envelope envelope(parcel.bytes.data(), parcel.bytes.size());
+std::optional<Mesh::Packet> collect(const FileDescriptor& connection) {
+  Mesh::Packet packet{std::string(kMaxPacketBytes, '\0'), {}};
+  Envelope envelope(packet.bytes.data(), packet.bytes.size());
   const ssize_t size = recvmsg(connection.get(), &envelope.header, MSG_CMSG_CLOEXEC);
   if (size < 0) {
-    return errno == EAGAIN || errno == EINTR ? std::nullopt : std::optional(Mesh::Parcel{});
+    return errno == EAGAIN || errno == EINTR ? std::nullopt : std::optional(Mesh::Packet{});
   }
-  parcel.bytes.resize(size);
+  packet.bytes.resize(size);
   const cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
   if (control != nullptr && control->cmsg_type == SCM_RIGHTS &&
       control->cmsg_len >= CMSG_LEN(sizeof(int))) {
     int descriptor = -1;
     std::memcpy(&descriptor, CMSG_DATA(control), sizeof(int));
-    parcel.descriptor = Descriptor(descriptor);
+    packet.descriptor = FileDescriptor(descriptor);
   }
-  return parcel;
+  return packet;
 }
 
 std::string greeting(const std::string& secret, int rank) {
@@ -120,9 +120,9 @@ struct Card {
 };
 
 // Gives nothing while strangers fill the peer's backlog.
-Descriptor tryCall(const Card& card, int rank, int peer) {
+FileDescriptor tryCall(const Card& card, int rank, int peer) {
   const Address address(card.name);
-  Descriptor connection = openSocket();
+  FileDescriptor connection = openSocket();
   if (connect(connection.get(), address.get(), address.length) != 0) {
     if (errno == EAGAIN) {
       return {};
@@ -142,7 +142,7 @@ Mesh::Mesh(Bootstrap& bootstrap)
     : rank_(bootstrap.rank()), patience_(bootstrap.patience()), sockets_(bootstrap.worldSize()) {
   const std::string name = "mylib-car-" + randomToken(kTokenBytes);
   const std::string secret = randomToken(kTokenBytes);
-  Descriptor listener;
+  FileDescriptor listener;
   bootstrap.together([&] {
     listener = openSocket();
     const Address address(name);
@@ -173,24 +173,25 @@ void Mesh::callLowerRanks(const std::vector<std::string>& cards) {
 }
 
 // Calls the lower ranks, and answers the higher ones.
-void Mesh::connectAll(Bootstrap& bootstrap, const Descriptor& listener,
+void Mesh::connectAll(Bootstrap& bootstrap, const FileDescriptor& listener,
                       const std::vector<std::string>& cards) {
   const std::string secret = Card::from(cards[rank_]).secret;
   // Whether the connection is dealt with: taken in as a rank's, or found to be a stranger's.
-  const auto settle = [&](Descriptor& connection) {
-    const auto parcel = collect(connection);
-    for (int peer = rank_ + 1; parcel && peer < worldSize(); ++peer) {
-      if (!sockets_[peer] && parcel->bytes == greeting(secret, peer)) {
+  const auto identify = [&](FileDescriptor& connection) {
+    const auto packet = collect(connection);
+    for (int peer = rank_ + 1; packet && peer < worldSize(); ++peer) {
+      if (!sockets_[peer] && packet->bytes == greeting(secret, peer)) {
         std::swap(sockets_[peer], connection);
       }
     }
-    return parcel.has_value();
+    return packet.has_value();
   };
 
-  std::list<Descriptor> silent;
+  std::list<FileDescriptor> silent;
   for (Wait wait(patience_);;) {
     callLowerRanks(cards);
-    Descriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    FileDescriptor connection(
+        accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     const bool idle = !connection;
     if (idle && (errno == EMFILE || errno == ENFILE) && silent.empty() &&
         firstMissing() < worldSize()) {
@@ -199,7 +200,7 @@ void Mesh::connectAll(Bootstrap& bootstrap, const Descriptor& listener,
     if (connection && isThisUser(connection)) {
       silent.push_back(std::move(connection));
     }
-    silent.remove_if(settle);
+    silent.remove_if(identify);
     if (silent.size() > kMaxStrangers + sockets_.size()) {
       silent.pop_front();
     }
@@ -216,16 +217,16 @@ void Mesh::connectAll(Bootstrap& bootstrap, const Descriptor& listener,
   }
 }
 
-std::optional<Mesh::Parcel> Mesh::tryReceive(int peer) {
+std::optional<Mesh::Packet> Mesh::tryReceive(int peer) {
   const bool gone = isGone_ && isGone_(peer);
-  auto parcel = collect(sockets_[peer]);
-  if (parcel ? parcel->bytes.empty() : gone) {
+  auto packet = collect(sockets_[peer]);
+  if (packet ? packet->bytes.empty() : gone) {
     throw Error(concat("rank ", peer, " has exited or closed its communicator"));
   }
-  return parcel;
+  return packet;
 }
 
-std::vector<Mesh::Parcel> Mesh::allGather(const std::string& bytes, int descriptor) {
+std::vector<Mesh::Packet> Mesh::allGather(const std::string& bytes, int descriptor) {
   // Framed, because an empty message cannot be told from a hang-up.
   const std::string framed = MessageWriter().putText(bytes).bytes();
   for (int peer = 0; peer < worldSize(); ++peer) {
@@ -233,22 +234,22 @@ std::vector<Mesh::Parcel> Mesh::allGather(const std::string& bytes, int descript
       post(sockets_[peer], framed, descriptor);
     }
   }
-  std::vector<Parcel> parcels(worldSize());
-  parcels[rank_].bytes = bytes;
+  std::vector<Packet> packets(worldSize());
+  packets[rank_].bytes = bytes;
   std::list<int> missing(worldSize());
   std::iota(missing.begin(), missing.end(), 0);
   missing.remove(rank_);
   // Looks at every peer each time, so that a late one does not hide a dead one.
   for (Wait wait(patience_);;) {
     missing.remove_if([&](int peer) {
-      auto parcel = tryReceive(peer);
-      if (parcel) {
-        parcels[peer] = {MessageReader(parcel->bytes).getText(), std::move(parcel->descriptor)};
+      auto packet = tryReceive(peer);
+      if (packet) {
+        packets[peer] = {MessageReader(packet->bytes).getText(), std::move(packet->descriptor)};
       }
-      return parcel.has_value();
+      return packet.has_value();
     });
     if (missing.empty()) {
-      return parcels;
+      return packets;
     }
     if (look_) {
       look_();

@@ -15,9 +15,9 @@ namespace car {
 /// from this user and opens with a secret that went through the store.
 class Mesh {
  public:
-  struct Parcel {
+  struct Packet {
     std::string bytes;
-    Descriptor descriptor;
+    FileDescriptor descriptor;
   };
 
   /// Collective. Throws Unavailable on all ranks if some cannot connect.
@@ -27,7 +27,7 @@ class Mesh {
   int worldSize() const { return static_cast<int>(sockets_.size()); }
 
   /// Collective. `descriptor` may be -1. This rank's own parcel comes back without it.
-  std::vector<Parcel> allGather(const std::string& bytes, int descriptor = -1);
+  std::vector<Packet> allGather(const std::string& bytes, int descriptor = -1);
 
   /// Notices a dead rank whose socket a forked child holds open.
   void watch(std::function<bool(int)> isGone) { isGone_ = std::move(isGone); }
@@ -36,15 +36,15 @@ class Mesh {
   void onWait(std::function<void()> look) { look_ = std::move(look); }
 
  private:
-  void connectAll(Bootstrap& bootstrap, const Descriptor& listener,
+  void connectAll(Bootstrap& bootstrap, const FileDescriptor& listener,
                   const std::vector<std::string>& cards);
   void callLowerRanks(const std::vector<std::string>& cards);
   int firstMissing() const;
-  std::optional<Parcel> tryReceive(int peer);
+  std::optional<Packet> tryReceive(int peer);
 
   int rank_;
   Patience patience_;
-  std::vector<Descriptor> sockets_;
+  std::vector<FileDescriptor> sockets_;
   std::function<bool(int)> isGone_;
   std::function<void()> look_;
 };

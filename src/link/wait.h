@@ -4,12 +4,14 @@
 #include <chrono>
 #include <functional>
 
+#include "device/status.h"
+
 namespace car {
 
 using Seconds = std::chrono::duration<double>;
 
 /// How often a sleeping wait, and the watchdog, look around.
-inline constexpr std::chrono::milliseconds kTick{20};
+inline constexpr std::chrono::milliseconds kTick{kTickMs};
 
 struct Patience {
   Seconds timeout;

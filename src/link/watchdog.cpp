@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "format/text.h"
+#include "link/history.h"
 
 namespace car {
 namespace {
@@ -87,14 +88,14 @@ std::string Watchdog::lastCalls() {
     return {};
   }
   std::call_once(traced_, [&] {
-    std::vector<Trail*> trails(pages_.size());
+    std::vector<CallHistory*> histories(pages_.size());
     for (int rank = 0; std::cmp_less(rank, pages_.size()); ++rank) {
       if (pages_[rank]) {
-        trails[rank] = hasHeaps_ ? &own.trails[rank] : &page(rank).trails[0];
+        histories[rank] = hasHeaps_ ? &own.histories[rank] : &page(rank).histories[0];
       }
     }
-    lastCalls_ = step != 0 ? describeTrails(trails, "step", own.failure.reporter, step)
-                           : describeTrails(trails, "step", rank_, read(own.ncclEntered));
+    lastCalls_ = step != 0 ? describeHistories(histories, "step", own.failure.reporter, step)
+                           : describeHistories(histories, "step", rank_, read(own.ncclEntered));
   });
   return lastCalls_;
 }
@@ -105,13 +106,13 @@ void Watchdog::throwIfFailed() {
   }
 }
 
-void Watchdog::throwIfComplained() {
-  const std::scoped_lock lock(complaintMutex_);
+void Watchdog::throwIfBadIndex() {
+  const std::scoped_lock lock(badIndexMutex_);
   Status& own = page(rank_);
-  if (const uint64_t filed = read(own.complaints); filed != read(own.complaintsRead)) {
-    const Complaint complaint = own.complaint;
-    write(own.complaintsRead, filed);
-    throwComplaint(complaint);
+  if (const uint64_t filed = read(own.badIndices); filed != read(own.badIndicesRead)) {
+    const BadIndex badIndex = own.badIndex;
+    write(own.badIndicesRead, filed);
+    throwBadIndex(badIndex);
   }
 }
 
@@ -146,12 +147,12 @@ void Watchdog::stopNccl(const std::string& reason) {
   }
 }
 
-void Watchdog::stopNcclFor(const std::string& error, Involved involved) {
+void Watchdog::stopNcclFor(const std::string& error, MessagePeers involved) {
   const std::string lost = whoIsLost(Seconds(0), involved);
   stopNccl(lost.empty() ? error : lost);
 }
 
-void Watchdog::throwIfAnyIsLost(Seconds waited, Involved involved) {
+void Watchdog::throwIfAnyIsLost(Seconds waited, MessagePeers involved) {
   if (const std::string lost = whoIsLost(waited, involved); !lost.empty()) {
     stop(lost);
     throwIfFailed();
@@ -159,7 +160,7 @@ void Watchdog::throwIfAnyIsLost(Seconds waited, Involved involved) {
 }
 
 // A rank that has died comes first, since others may have stopped because of it.
-std::string Watchdog::whoIsLost(Seconds waited, Involved involved) const {
+std::string Watchdog::whoIsLost(Seconds waited, MessagePeers involved) const {
   const uint64_t stoppedBy = read(page(rank_).stoppedBy);
   int stopped = static_cast<int>(stoppedBy) - 1;
   for (int peer = 0; stoppedBy == 0 && roster_ != nullptr && std::cmp_less(peer, pages_.size());
@@ -180,9 +181,9 @@ std::string Watchdog::whoIsLost(Seconds waited, Involved involved) const {
 }
 
 // A collective meets a peer's failure before it gets to NCCL, but a message does not.
-std::string Watchdog::whoHasFailed(Involved involved) const {
+std::string Watchdog::whoHasFailed(MessagePeers involved) const {
   for (const int peer : {involved.dst, involved.src}) {
-    if (peer != Involved::kNone && pages_[peer] && read(page(peer).failure.step) != 0) {
+    if (peer != MessagePeers::kNone && pages_[peer] && read(page(peer).failure.step) != 0) {
       return describe(page(peer).failure);
     }
   }
@@ -194,7 +195,7 @@ void Watchdog::run() {
   std::unique_lock lock(mutex_);
   for (uint64_t ticks = 1; !wake_.wait_for(lock, kTick, [&] { return quit_; }); ++ticks) {
     write(page(rank_).ticks, ticks);
-    const Involved involved = involvedNow();
+    const MessagePeers involved = involvedNow();
     const bool anyGone = markGonePeers(involved);
     if (nccl_ != nullptr) {
       watchNccl(anyGone, involved);
@@ -205,24 +206,24 @@ void Watchdog::run() {
   }
 }
 
-Involved Watchdog::involvedNow() const {
+MessagePeers Watchdog::involvedNow() const {
   Status& own = page(rank_);
   if (read(own.messagesEntered) <= read(own.messagesLeft)) {
     return {};
   }
-  const auto both = std::bit_cast<Involved>(read(own.involved));
+  const auto both = std::bit_cast<MessagePeers>(read(own.involved));
   // The peer of one half of a call may leave while the other half still waits.
   const auto unlessDone = [&](int peer, int side) {
-    const bool seen = peer != Involved::kNone && pages_[peer] && rank_ < kWatchedRanks;
+    const bool seen = peer != MessagePeers::kNone && pages_[peer] && rank_ < kWatchedRanks;
     return seen && read(page(peer).messagesDone[1 - side][rank_]) >= read(own.messageNumbers[side])
-               ? Involved::kNone
+               ? MessagePeers::kNone
                : peer;
   };
-  const Involved left{unlessDone(both.dst, 0), unlessDone(both.src, 1)};
+  const MessagePeers left{unlessDone(both.dst, 0), unlessDone(both.src, 1)};
   return left.areAll() ? both : left;
 }
 
-bool Watchdog::markGonePeers(Involved involved) {
+bool Watchdog::markGonePeers(MessagePeers involved) {
   bool found = false;
   for (int peer = 0; roster_ != nullptr && std::cmp_less(peer, pages_.size()); ++peer) {
     if (roster_->isGone(peer) || (peer != rank_ && hasStopped(peer))) {
@@ -235,11 +236,11 @@ bool Watchdog::markGonePeers(Involved involved) {
   return found;
 }
 
-std::string Watchdog::whoIsLate(uint64_t step, Involved involved) const {
+std::string Watchdog::whoIsLate(uint64_t step, MessagePeers involved) const {
   if (!involved.areAll()) {
     const auto [low, high] = std::minmax(involved.dst, involved.src);
-    return low == Involved::kNone || low == high ? concat("rank ", high)
-                                                 : concat("rank ", low, " or ", high);
+    return low == MessagePeers::kNone || low == high ? concat("rank ", high)
+                                                     : concat("rank ", low, " or ", high);
   }
   for (int peer = 0; std::cmp_less(peer, pages_.size()); ++peer) {
     if (pages_[peer] && read(page(peer).ncclEntered) < step) {
@@ -249,7 +250,7 @@ std::string Watchdog::whoIsLate(uint64_t step, Involved involved) const {
   return "another rank";
 }
 
-void Watchdog::watchNccl(bool anyGone, Involved involved) {
+void Watchdog::watchNccl(bool anyGone, MessagePeers involved) {
   Status& own = page(rank_);
   const uint64_t entered = read(own.ncclEntered);
   const uint64_t position = entered + read(own.ncclProgress) + read(own.messagesEntered);

@@ -9,10 +9,10 @@
 #include <thread>
 #include <vector>
 
+#include "link/failure.h"
 #include "link/memory.h"
 #include "link/nccl_link.h"
 #include "link/roster.h"
-#include "link/status.h"
 
 namespace car {
 
@@ -38,16 +38,16 @@ class Watchdog {
 
   /// As `stop`, and ends NCCL's kernels now. NCCL's errors name no rank, so the loss of one takes
   /// the place of `error`.
-  void stopNcclFor(const std::string& error, Involved involved);
+  void stopNcclFor(const std::string& error, MessagePeers involved);
 
   /// Throws Error if a kernel or the host has failed the communicator.
   void throwIfFailed();
 
   /// Throws std::out_of_range, once, if a kernel has filed a complaint.
-  void throwIfComplained();
+  void throwIfBadIndex();
 
   /// Fails the communicator, and throws, if a peer has died, left or stopped.
-  void throwIfAnyIsLost(Seconds waited, Involved involved);
+  void throwIfAnyIsLost(Seconds waited, MessagePeers involved);
 
   /// Whether the ranks have each other's pages.
   bool seesPeers() const { return roster_ != nullptr; }
@@ -58,18 +58,18 @@ class Watchdog {
  private:
   Status& page(int rank) const { return *reinterpret_cast<Status*>(pages_[rank].get()); }
   void stopNccl(const std::string& reason);
-  std::string whoIsLost(Seconds waited, Involved involved) const;
-  std::string whoHasFailed(Involved involved) const;
+  std::string whoIsLost(Seconds waited, MessagePeers involved) const;
+  std::string whoHasFailed(MessagePeers involved) const;
   bool hasFailed();
   /// Why the host of `peer`, whom a kernel has blamed, has stopped. Null if that is not known.
   const char* whyStopped(int peer) const;
   std::string lastCalls();
   void run();
   /// Returns whether any of the involved is among them.
-  bool markGonePeers(Involved involved);
-  Involved involvedNow() const;
-  void watchNccl(bool anyGone, Involved involved);
-  std::string whoIsLate(uint64_t step, Involved involved) const;
+  bool markGonePeers(MessagePeers involved);
+  MessagePeers involvedNow() const;
+  void watchNccl(bool anyGone, MessagePeers involved);
+  std::string whoIsLate(uint64_t step, MessagePeers involved) const;
 
   int rank_;
   std::vector<Mapping> pages_;
@@ -79,7 +79,7 @@ class Watchdog {
   NcclLink* nccl_;
   FailureLatch failure_;
   std::once_flag published_;
-  std::mutex complaintMutex_;
+  std::mutex badIndexMutex_;
   std::once_flag traced_;
   std::string lastCalls_;
 

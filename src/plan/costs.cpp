@@ -25,26 +25,36 @@ Speed speedOf(Link link, int worldSize) {
   return {2.5, 42e3 / worldSize};
 }
 
+double toAllPeers(const Transfer& transfer) {
+  return transfer.bytes * (transfer.worldSize - 1);
+}
+
 }  // namespace
 
-Path pathOf(Kernel kernel, Link link, int worldSize, size_t bytes, bool isLent) {
-  const auto whole = static_cast<double>(bytes);
-  const double toAll = whole * (worldSize - 1);
-  const double foreignSlices = toAll / worldSize;
-  const bool onHost = link == Link::kHostMemory;
-  const int staged = isLent && !onHost ? 0 : 1;
-  if (kernel == Kernel::kPushOneShot) {
-    // On the host, polling and emptying the slots cross the link too.
-    return onHost ? Path{2, 0, 3 * toAll} : Path{1, 0, toAll};
-  }
-  if (kernel == Kernel::kPushTwoShot) {
-    return {2, 0, 2 * foreignSlices};
-  }
-  if (kernel == Kernel::kPullOneShot) {
-    return onHost ? Path{4, 1, whole + toAll} : Path{4, staged, toAll, staged * whole};
-  }
+Path pushedOnce(const Transfer& transfer) {
+  // On the host, polling and emptying the slots cross the link too.
+  return transfer.link == Link::kHostMemory ? Path{2, 0, 3 * toAllPeers(transfer)}
+                                            : Path{1, 0, toAllPeers(transfer)};
+}
+
+Path pushedTwice(const Transfer& transfer) {
+  return {2, 0, 2 * toAllPeers(transfer) / transfer.worldSize};
+}
+
+Path pulledOnce(const Transfer& transfer) {
+  const int staged = transfer.inPlace ? 0 : 1;
+  return transfer.link == Link::kHostMemory
+             ? Path{4, 1, transfer.bytes + toAllPeers(transfer)}
+             : Path{4, staged, toAllPeers(transfer), staged * transfer.bytes};
+}
+
+Path pulledTwice(const Transfer& transfer) {
+  const double foreignSlices = toAllPeers(transfer) / transfer.worldSize;
+  const int staged = transfer.inPlace ? 0 : 1;
   // On the host it is streamed, so that its writes overlap its reads.
-  return {6, 1 + staged, 2 * foreignSlices, onHost ? 0 : staged * foreignSlices};
+  return transfer.link == Link::kHostMemory
+             ? Path{6, 2, 2 * foreignSlices}
+             : Path{6, 1 + staged, 2 * foreignSlices, staged * foreignSlices};
 }
 
 double microsecondsOf(const Path& path, Link link, int worldSize) {

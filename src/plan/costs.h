@@ -1,7 +1,7 @@
 // How long a GPU's allreduce is predicted to take. docs/tuning.md has the sources of the figures.
 #pragma once
 
-#include "car/tuning.h"
+#include <cstdint>
 
 namespace car {
 
@@ -18,8 +18,18 @@ struct Path {
   double copiedBytes = 0;
 };
 
-/// `isLent` if the peers can read the input where it is.
-Path pathOf(Kernel kernel, Link link, int worldSize, size_t bytes, bool isLent = false);
+struct Transfer {
+  Link link;
+  int worldSize;
+  double bytes;
+  /// Whether the peers can read the input where it is.
+  bool inPlace = false;
+};
+
+Path pushedOnce(const Transfer& transfer);
+Path pushedTwice(const Transfer& transfer);
+Path pulledOnce(const Transfer& transfer);
+Path pulledTwice(const Transfer& transfer);
 
 double microsecondsOf(const Path& path, Link link, int worldSize);
 

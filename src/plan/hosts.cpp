@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "plan/planner.h"
+#include "device/limits.h"
 
 namespace car {
 

@@ -1,64 +1,57 @@
 #include "plan/kernels.h"
 
 #include <algorithm>
-#include <array>
 
-#include "plan/costs.h"
+#include "format/codec.h"
 
 namespace car {
-namespace {
 
-constexpr std::array kKernels{Kernel::kPushOneShot, Kernel::kPushTwoShot, Kernel::kPullOneShot,
-                              Kernel::kPullTwoShot};
+static_assert(std::ranges::all_of(kKernelTable,
+                                  [](auto& row) { return &rowOf(row.method) == &row; }),
+              "the rows must be in the order of Method");
 
-bool canTake(const Topology& topology, Kernel kernel, const AllreduceSpec& spec, bool mayPush) {
-  if (namesShots(spec) && spec.algorithm != algorithmOf(kernel)) {
-    return false;
-  }
-  if (kernel == Kernel::kPullOneShot || kernel == Kernel::kPullTwoShot) {
-    return true;
-  }
-  // Pushing needs a bit pattern for "not yet", and integers have none to spare.
-  if (!mayPush || topology.device == DeviceType::kCpu || !isFloating(spec.dtype)) {
-    return false;
-  }
-  if (kernel == Kernel::kPushOneShot) {
-    return bytesOf(spec) <= pushLimit(topology.worldSize);
-  }
-  const size_t limit = twoShotPushLimit(topology.worldSize);
-  return !topology.heapsOnHost && limit > 0 && bytesOf(spec) <= limit;
+size_t payloadOf(const AllreduceSpec& spec) {
+  return isCoded(spec) ? codeBytes(spec.codec, spec.count) : bytesOf(spec);
 }
 
-}  // namespace
-
-Algorithm algorithmOf(Kernel kernel) {
-  return kernel == Kernel::kPushOneShot || kernel == Kernel::kPullOneShot ? Algorithm::kOneShot
-                                                                          : Algorithm::kTwoShot;
+Method stagedMethod(const Topology& topology, const AllreduceSpec& spec) {
+  const bool onCpu = topology.device == DeviceType::kCpu;
+  // These sizes are vLLM's crossovers on NVLink. Two GPUs send no fewer bytes in two shots.
+  const size_t onGpus = topology.worldSize <= 4 ? 512 * kKiB : 256 * kKiB;
+  const bool pays =
+      topology.worldSize > (onCpu ? 1 : 2) && payloadOf(spec) >= (onCpu ? 32 * kKiB : onGpus);
+  const bool twoShot = namesShots(spec) ? spec.algorithm == Algorithm::kTwoShot : pays;
+  return twoShot ? Method::kStagedTwoShot : Method::kStagedOneShot;
 }
 
-double predictedMicroseconds(const Topology& topology, Kernel kernel, size_t bytes, bool isLent) {
+double predictedMicroseconds(const Topology& topology, Method method, size_t bytes, bool inPlace) {
   const Link betweenPeers = topology.peersOverPcie ? Link::kPcie : Link::kNvlink;
   const Link link = topology.heapsOnHost ? Link::kHostMemory : betweenPeers;
-  return microsecondsOf(pathOf(kernel, link, topology.worldSize, bytes, isLent), link,
-                        topology.worldSize);
+  const Path path =
+      rowOf(method).cost({link, topology.worldSize, static_cast<double>(bytes), inPlace});
+  return microsecondsOf(path, link, topology.worldSize);
 }
 
-KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec, bool mayPush) {
+KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec, bool inPlace) {
   const size_t bytes = bytesOf(spec);
   const auto& ranges = topology.tuning.ranges;
   const auto tuned = std::ranges::find_if(ranges, [&](auto& range) { return bytes <= range.upTo; });
-  if (tuned != ranges.end() && canTake(topology, tuned->kernel, spec, mayPush)) {
-    return {tuned->kernel, true};
+  std::optional<std::pair<double, Method>> fastest;
+  for (const KernelRow& row : kKernelTable) {
+    const bool pushes = row.tunedAs == Kernel::kPushOneShot || row.tunedAs == Kernel::kPushTwoShot;
+    if ((namesShots(spec) && spec.algorithm != row.algorithm) || (inPlace && pushes) ||
+        !row.canRun(topology, spec)) {
+      continue;
+    }
+    if (tuned != ranges.end() && tuned->kernel == row.tunedAs && isTunable(topology, spec)) {
+      return {row.method, true};
+    }
+    if (!topology.isLocal()) {
+      const std::pair next(predictedMicroseconds(topology, row.method, bytes, inPlace), row.method);
+      fastest = std::min(fastest.value_or(next), next);
+    }
   }
-  if (topology.device == DeviceType::kCpu) {
-    const bool sliced = stagedMethod(topology, spec) == Method::kStagedTwoShot;
-    return {sliced ? Kernel::kPullTwoShot : Kernel::kPullOneShot, false};
-  }
-  const auto cost = [&](Kernel kernel) {
-    return std::pair(!canTake(topology, kernel, spec, mayPush),
-                     predictedMicroseconds(topology, kernel, bytes, !mayPush));
-  };
-  return {*std::ranges::min_element(kKernels, {}, cost), false};
+  return {fastest ? fastest->second : stagedMethod(topology, spec), false};
 }
 
 }  // namespace car

@@ -1,26 +1,127 @@
-// Which kernel an allreduce without a codec takes on the custom route.
+// The table of the allreduce's kernels: when each can run, and what it costs. The planner chooses
+// among its rows, and algorithms/fused_allreduce.cuh derives their launches and preloads from it.
 #pragma once
 
-#include "plan/planner.h"
+#include <array>
+
+#include "plan/costs.h"
+#include "plan/signature.h"
+#include "plan/topology.h"
 
 namespace car {
+
+/// A Method names a row of the table. The public Kernel and Algorithm are two of its columns.
+enum class Method : uint8_t {
+  kPushOneShot,
+  kPushTwoShot,
+  kPullOneShot,
+  kPullTwoShot,
+  kStreamedTwoShot,
+  kStagedOneShot,
+  kStagedTwoShot,
+  kNcclAllreduce,
+};
+
+struct KernelRow {
+  Method method;
+  Algorithm algorithm;
+  /// The name that tuning files and `explain` have for it.
+  std::optional<Kernel> tunedAs;
+  /// A fused method is one kernel over the heaps. The staged ones are local steps around exchanges.
+  bool isFused;
+  /// Whether peers read the input where it is, if they can reach it.
+  bool readsInPlace;
+  /// Whether it can take a call on the custom route.
+  bool (*canRun)(const Topology&, const AllreduceSpec&);
+  Path (*cost)(const Transfer&);
+};
+
+inline bool isCoded(const AllreduceSpec& spec) {
+  return spec.codec != Codec::kNone;
+}
+
+inline bool canPull(const Topology& topology, const AllreduceSpec& spec) {
+  return !topology.isLocal() && !isCoded(spec);
+}
+
+/// Pushing needs a bit pattern for "not yet", and integers have none to spare.
+inline bool canPush(const Topology& topology, const AllreduceSpec& spec, size_t limit) {
+  return canPull(topology, spec) && isFloating(spec.dtype) && limit > 0 && bytesOf(spec) <= limit;
+}
+
+inline constexpr std::array kKernelTable{
+    KernelRow{Method::kPushOneShot, Algorithm::kOneShot, Kernel::kPushOneShot, true, false,
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return canPush(group, spec, pushLimit(group.worldSize));
+              },
+              pushedOnce},
+    KernelRow{Method::kPushTwoShot, Algorithm::kTwoShot, Kernel::kPushTwoShot, true, false,
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return !group.heapsOnHost &&
+                       canPush(group, spec, twoShotPushLimit(group.worldSize));
+              },
+              pushedTwice},
+    KernelRow{Method::kPullOneShot, Algorithm::kOneShot, Kernel::kPullOneShot, true, true, canPull,
+              pulledOnce},
+    KernelRow{Method::kPullTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, true, true,
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return !group.heapsOnHost && canPull(group, spec);
+              },
+              pulledTwice},
+    // With a codec, its sums of float64 would not fit in the registers.
+    KernelRow{Method::kStreamedTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, true, false,
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return !group.isLocal() &&
+                       (isCoded(spec) ? spec.dtype != DType::kFloat64 : group.heapsOnHost);
+              },
+              pulledTwice},
+    KernelRow{Method::kStagedOneShot, Algorithm::kOneShot, Kernel::kPullOneShot, false, false,
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return group.isLocal() || (isCoded(spec) && spec.algorithm == Algorithm::kOneShot);
+              },
+              pulledOnce},
+    KernelRow{Method::kStagedTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, false, false,
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return group.isLocal() || (isCoded(spec) && spec.dtype == DType::kFloat64);
+              },
+              pulledTwice},
+    // Only the NCCL route takes this row, and it asks for no cost.
+    KernelRow{Method::kNcclAllreduce, Algorithm::kNccl, std::nullopt, false, false,
+              [](const Topology& /*group*/, const AllreduceSpec& /*spec*/) { return false; },
+              nullptr},
+};
+
+constexpr const KernelRow& rowOf(Method method) {
+  return kKernelTable.at(static_cast<size_t>(method));
+}
 
 inline bool namesShots(const AllreduceSpec& spec) {
   return spec.algorithm == Algorithm::kOneShot || spec.algorithm == Algorithm::kTwoShot;
 }
 
+/// Whether tunings apply to a call, and `explain` names its kernel.
+inline bool isTunable(const Topology& topology, const AllreduceSpec& spec) {
+  return topology.worldSize > 1 && !isCoded(spec);
+}
+
 struct KernelChoice {
-  Kernel kernel;
-  /// Otherwise it is predicted to be the fastest.
+  Method method;
+  /// A method that no tuning has chosen is predicted to be the fastest.
   bool isTuned;
 };
 
-/// Without `mayPush`, the input is taken to be where the peers can read it.
-KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec, bool mayPush = true);
+/// Chooses for the custom route. With `inPlace`, the input is where the peers can read it, and it
+/// is not pushed.
+KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec,
+                          bool inPlace = false);
 
-Algorithm algorithmOf(Kernel kernel);
+/// Chooses between the two staged methods.
+Method stagedMethod(const Topology& topology, const AllreduceSpec& spec);
 
-double predictedMicroseconds(const Topology& topology, Kernel kernel, size_t bytes,
-                             bool isLent = false);
+/// Returns the size of a message after any codec.
+size_t payloadOf(const AllreduceSpec& spec);
+
+double predictedMicroseconds(const Topology& topology, Method method, size_t bytes,
+                             bool inPlace = false);
 
 }  // namespace car

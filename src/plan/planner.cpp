@@ -5,22 +5,12 @@
 #include <stdexcept>
 #include <utility>
 
-#include "format/codec.h"
 #include "format/text.h"
-#include "plan/kernels.h"
 
 namespace car {
 namespace {
 
 constexpr size_t kNever = std::numeric_limits<size_t>::max();
-
-bool isCoded(const AllreduceSpec& spec) {
-  return spec.codec != Codec::kNone;
-}
-
-size_t payloadOf(const AllreduceSpec& spec) {
-  return isCoded(spec) ? codeBytes(spec.codec, spec.count) : bytesOf(spec);
-}
 
 // Without peer memory, NCCL too goes through the host's, and its ring sends more bytes over the
 // link.
@@ -29,26 +19,8 @@ size_t maxBytesOf(const Topology& topology) {
   return topology.maxBytes.value_or(topology.tuning.maxBytes.value_or(byLink));
 }
 
-// For the staged forms. The GPU's figures are vLLM's crossovers on NVLink.
-size_t twoShotFrom(const Topology& topology) {
-  if (topology.worldSize == 1) {
-    return kNever;
-  }
-  if (topology.device == DeviceType::kCpu) {
-    return 32 * kKiB;
-  }
-  if (topology.worldSize == 2) {
-    return kNever;
-  }
-  return topology.worldSize <= 4 ? 512 * kKiB : 256 * kKiB;
-}
-
 bool hasNccl(const Topology& topology) {
   return topology.device == DeviceType::kCuda && topology.whyNoNccl.empty();
-}
-
-bool isLocal(const Topology& topology) {
-  return topology.device == DeviceType::kCpu || topology.worldSize == 1;
 }
 
 Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
@@ -65,7 +37,7 @@ Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
     }
     return Route::kNccl;
   }
-  if (isLocal(topology) || !hasNccl(topology)) {
+  if (topology.isLocal() || !hasNccl(topology)) {
     return Route::kCustom;
   }
   if (topology.ranksOnHost > 0 && isCoded(spec) && spec.algorithm == Algorithm::kAuto) {
@@ -80,43 +52,10 @@ bool ncclLosesNaN(const AllreduceSpec& spec) {
   return isFloating(spec.dtype) && (spec.op == ReduceOp::kMax || spec.op == ReduceOp::kMin);
 }
 
-Algorithm shotsOf(Method method) {
-  if (method == Method::kNcclAllreduce) {
-    return Algorithm::kNccl;
-  }
-  const bool twoShot = method == Method::kPushTwoShot || method == Method::kPullTwoShot ||
-                       method == Method::kStreamedTwoShot || method == Method::kStagedTwoShot;
-  return twoShot ? Algorithm::kTwoShot : Algorithm::kOneShot;
-}
-
 uint64_t wireBytesOf(const Topology& topology, const AllreduceSpec& spec, Method method) {
   const uint64_t toAllPeers = payloadOf(spec) * (topology.worldSize - 1);
-  return shotsOf(method) == Algorithm::kOneShot ? toAllPeers : 2 * toAllPeers / topology.worldSize;
-}
-
-bool choosesKernel(const Topology& topology, const AllreduceSpec& spec) {
-  return topology.worldSize > 1 && !isCoded(spec);
-}
-
-Method methodOf(const Topology& topology, Kernel kernel) {
-  const bool oneShot = algorithmOf(kernel) == Algorithm::kOneShot;
-  if (topology.device == DeviceType::kCpu) {
-    return oneShot ? Method::kStagedOneShot : Method::kStagedTwoShot;
-  }
-  if (oneShot) {
-    return kernel == Kernel::kPushOneShot ? Method::kPushOneShot : Method::kPullOneShot;
-  }
-  if (kernel == Kernel::kPushTwoShot) {
-    return Method::kPushTwoShot;
-  }
-  return topology.heapsOnHost ? Method::kStreamedTwoShot : Method::kPullTwoShot;
-}
-
-Method codedOverHeaps(const AllreduceSpec& spec) {
-  if (spec.algorithm == Algorithm::kOneShot) {
-    return Method::kStagedOneShot;
-  }
-  return spec.dtype == DType::kFloat64 ? Method::kStagedTwoShot : Method::kStreamedTwoShot;
+  return rowOf(method).algorithm == Algorithm::kOneShot ? toAllPeers
+                                                        : 2 * toAllPeers / topology.worldSize;
 }
 
 std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route route) {
@@ -158,18 +97,19 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
     return concat("NCCL only carries the data, which is reduced in rank order",
                   topology.deterministic ? " (deterministic)" : "");
   }
-  if (choosesKernel(topology, spec)) {
-    const auto [kernel, isTuned] = chooseKernel(topology, spec);
-    if (isTuned) {
-      return concat("the tuning has ", name(kernel), " for this size");
+  if (const auto kernel = rowOf(chosen.method).tunedAs; kernel && isTunable(topology, spec)) {
+    if (chooseKernel(topology, spec).isTuned) {
+      return concat("the tuning has ", name(*kernel), " for this size");
     }
     if (topology.device == DeviceType::kCuda) {
-      return concat(name(kernel), " is predicted to be fastest, at ",
-                    std::lround(predictedMicroseconds(topology, kernel, bytesOf(spec))), " us");
+      return concat(name(*kernel), " is predicted to be fastest, at ",
+                    std::lround(predictedMicroseconds(topology, chosen.method, bytesOf(spec))),
+                    " us");
     }
   }
-  return shotsOf(chosen.method) == Algorithm::kTwoShot ? "each rank reduces one slice"
-                                                       : "each rank reduces the whole message";
+  return rowOf(chosen.method).algorithm == Algorithm::kTwoShot
+             ? "each rank reduces one slice"
+             : "each rank reduces the whole message";
 }
 
 }  // namespace
@@ -177,10 +117,10 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
 Schedule schedule(const Topology& topology, const AllreduceSpec& spec) {
   const Route route = routeOf(topology, spec);
   if (route == Route::kCustom) {
-    return {route, customMethod(topology, spec)};
+    return {route, chooseKernel(topology, spec).method};
   }
   if (route == Route::kHierarchical) {
-    return {route, Method::kHierarchical};
+    return {route, Method::kStagedTwoShot};
   }
   if (!topology.deterministic && !namesShots(spec) && !isCoded(spec) && !ncclLosesNaN(spec)) {
     return {route, Method::kNcclAllreduce};
@@ -194,21 +134,8 @@ Topology betweenHosts(const Topology& topology) {
   return between;
 }
 
-Method customMethod(const Topology& topology, const AllreduceSpec& spec, bool mayPush) {
-  if (choosesKernel(topology, spec)) {
-    return methodOf(topology, chooseKernel(topology, spec, mayPush).kernel);
-  }
-  return isLocal(topology) ? stagedMethod(topology, spec) : codedOverHeaps(spec);
-}
-
-Method stagedMethod(const Topology& topology, const AllreduceSpec& spec) {
-  const bool twoShot = namesShots(spec) ? spec.algorithm == Algorithm::kTwoShot
-                                        : payloadOf(spec) >= twoShotFrom(topology);
-  return twoShot ? Method::kStagedTwoShot : Method::kStagedOneShot;
-}
-
 Route fusedRoute(const Topology& topology, size_t bytes) {
-  if (isLocal(topology) || !hasNccl(topology)) {
+  if (topology.isLocal() || !hasNccl(topology)) {
     return Route::kCustom;
   }
   return !topology.hasHeaps() || bytes > topology.maxBytes.value_or(kNever) ? Route::kNccl
@@ -219,7 +146,7 @@ size_t rowsPushedUpTo(const Topology& topology) {
   // On the host, polling and emptying the slots cross the link too.
   constexpr size_t kToAllOverHost = 64 * kKiB;
   return topology.heapsOnHost ? kToAllOverHost / (topology.worldSize - 1)
-                              : rowPushLimit(topology.worldSize);
+                              : slotSetBytes(topology.worldSize);
 }
 
 Plan explain(const Topology& topology, const AllreduceSpec& spec) {
@@ -237,13 +164,13 @@ Plan explain(const Topology& topology, const AllreduceSpec& spec) {
         .reason = concat("each of ", between.worldSize, " hosts sums over its ", parts,
                          " ranks, and NCCL carries ", name(spec.codec), " codes of those sums")};
   }
-  const bool hasKernel = chosen.route == Route::kCustom && choosesKernel(topology, spec);
+  const bool hasKernel = chosen.route == Route::kCustom && isTunable(topology, spec);
   return {
       .route = chosen.route,
-      .algorithm = shotsOf(chosen.method),
+      .algorithm = rowOf(chosen.method).algorithm,
       .wireBytes = wireBytesOf(topology, spec, chosen.method),
       .reason = whyRoute(topology, spec, chosen.route) + "; " + whyMethod(topology, spec, chosen),
-      .kernel = hasKernel ? std::optional(chooseKernel(topology, spec).kernel) : std::nullopt};
+      .kernel = hasKernel ? rowOf(chosen.method).tunedAs : std::nullopt};
 }
 
 }  // namespace car

@@ -1,5 +1,7 @@
 #include "plan/signature.h"
 
+#include "format/codec.h"
+#include "format/layout.h"
 #include "format/text.h"
 
 namespace car {
@@ -19,6 +21,7 @@ struct Field {
     return static_cast<T>((word >> shift) & mask());
   }
 
+  constexpr bool holds(auto value) const { return static_cast<uint64_t>(value) <= mask(); }
   constexpr uint64_t mask() const { return (uint64_t{1} << bits) - 1; }
 };
 
@@ -33,12 +36,19 @@ constexpr Field kBiasCount = kDigest;
 constexpr Field kTag{kDigestShift, 8};
 constexpr Field kRank{kDigestShift + 8, kDigestBits - 8};
 
-std::string describeDigested(const char* function, const char* digested,
-                             const Signature& signature) {
+// `put` drops the bits that do not fit, and two different calls would then look alike.
+static_assert(kCodecs.size() <= kCodec.mask(), "Codec::kNone and each of kCodecs need a number");
+static_assert(kCodec.holds(kCodecs.back()) && kCodec.shift + kCodec.bits <= kDigestShift);
+static_assert(kOperator.holds(kDigestedOperators.back().kind) && kOperator.holds(Operator::kRecv));
+static_assert(kDType.holds(DType::kByte) && kOp.holds(ReduceOp::kMin) &&
+              kAlgorithm.holds(Algorithm::kNccl));
+static_assert(kDigestShift + kDigestBits <= kCountBits, "a header has a tag beside each word");
+
+std::string describeDigested(const OperatorText& text, const Signature& signature) {
   const uint64_t word = signature.options;
-  return concat(function, signature.count, ", dtype=", name(kDType.get<DType>(word)),
+  return concat(text.opening, signature.count, ", dtype=", name(kDType.get<DType>(word)),
                 ", op=", name(kOp.get<ReduceOp>(word)), ", codec=", name(kCodec.get<Codec>(word)),
-                ", digest of ", digested, "=", kDigest.get<int>(word), ")");
+                ", digest of ", text.digested, "=", kDigest.get<int>(word), ")");
 }
 
 std::string describeAddressed(const char* function, const char* whom, const Signature& signature) {
@@ -76,30 +86,15 @@ Signature signatureOf(const AddressedSpec& spec) {
 
 std::string describe(const Signature& signature) {
   const uint64_t word = signature.options;
-  switch (kOperator.get<Operator>(word)) {
+  const auto kind = kOperator.get<Operator>(word);
+  for (const OperatorText& text : kDigestedOperators) {
+    if (text.kind == kind) {
+      return describeDigested(text, signature);
+    }
+  }
+  switch (kind) {
     case Operator::kAllreduce:
       break;
-    case Operator::kEmbedding:
-      return describeDigested("embedding(size=", "table shape, options and indices", signature);
-    case Operator::kEmbeddingBags:
-      return describeDigested("embedding_bags(size=", "table shapes, options, indices and offsets",
-                              signature);
-    case Operator::kSparseAllreduce:
-      return describeDigested("sparse_allreduce(row size=", "num_rows and row shape", signature);
-    case Operator::kRmsNorm:
-      return describeDigested("allreduce_rmsnorm(size=", "row size and options", signature);
-    case Operator::kRmsNormFp8:
-      return describeDigested("allreduce_rmsnorm_fp8(size=", "row size and options", signature);
-    case Operator::kLinear:
-      return describeDigested("linear(size=", "row size and bias", signature);
-    case Operator::kReduceScatter:
-      return describeDigested("reducescatter(size=", "shape, dim and splits", signature);
-    case Operator::kAllGather:
-      return describeDigested("allgather(whole size=", "shape, type, dim and splits", signature);
-    case Operator::kAllToAll:
-      return describeDigested("alltoall(size=", "shape and type", signature);
-    case Operator::kUnevenAllToAll:
-      return describeDigested("alltoall(with splits, row size=", "type", signature);
     case Operator::kBroadcast:
       return describeAddressed("broadcast", "root", signature);
     case Operator::kSend:

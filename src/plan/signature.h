@@ -5,8 +5,9 @@
 #include <string>
 
 #include "car/types.h"
+#include "device/records.h"
 #include "format/dtype.h"
-#include "format/numeric.h"
+#include "plan/operators.h"
 
 namespace car {
 
@@ -24,25 +25,6 @@ struct AllreduceSpec {
 inline size_t bytesOf(const AllreduceSpec& spec) {
   return spec.count * elementBytes(spec.dtype);
 }
-
-enum class Operator : uint8_t {
-  kNone,
-  kAllreduce,
-  kEmbedding,
-  kEmbeddingBags,
-  kSparseAllreduce,
-  kAllocate,
-  kRmsNorm,
-  kRmsNormFp8,
-  kLinear,
-  kReduceScatter,
-  kAllGather,
-  kAllToAll,
-  kUnevenAllToAll,
-  kBroadcast,
-  kSend,
-  kRecv,
-};
 
 /// What all ranks share about a call with more options.
 struct DigestedSpec {
@@ -63,28 +45,6 @@ struct AddressedSpec {
   DType dtype;
   uint8_t tag;
   int rank;
-};
-
-/// Where `Signature::options` has a call's digest.
-inline constexpr int kDigestShift = 20;
-inline constexpr int kDigestBits = 28;
-
-/// Each word fits in 48 bits, which leaves room for a tag beside it.
-struct Signature {
-  /// The operator and its options. 0 comes from a rank whose communicator has failed.
-  uint64_t options;
-  uint64_t count;
-  /// How many calls the rank has been refused.
-  uint64_t refusals;
-
-  /// For what only a kernel can see.
-  CAR_INLINE void addToDigest(uint32_t digest) {
-    options ^= uint64_t{digest >> (32 - kDigestBits)} << kDigestShift;
-  }
-
-  CAR_INLINE bool operator==(const Signature& other) const {
-    return options == other.options && count == other.count && refusals == other.refusals;
-  }
 };
 
 /// Leaves `refusals` at 0: the engines count those.

@@ -5,12 +5,12 @@
 #include <bit>
 #include <cmath>
 
-#include "exchange/workspace.h"
+#include "device/workspace.h"
 #include "format/dtype.h"
+#include "operators/linear/tiles.h"
+#include "operators/redistribute/schedule.h"
 #include "plan/costs.h"
 #include "plan/hosts.h"
-#include "plan/moves.h"
-#include "plan/tiles.h"
 
 namespace car {
 namespace {
@@ -104,7 +104,7 @@ TEST(Costs, FitThePublishedTimesOnNvlink) {
   size_t bytes = 8 * kKiB;
   for (const double published : {8.7, 9.6, 11.3, 18.2, 46.1, 166.0, 630.0}) {
     bytes *= 4;
-    const Path path{5, 2, pathOf(Kernel::kPullTwoShot, Link::kNvlink, 8, bytes).linkBytes};
+    const Path path{5, 2, pulledTwice({Link::kNvlink, 8, static_cast<double>(bytes)}).linkBytes};
     EXPECT_NEAR(microsecondsOf(path, Link::kNvlink, 8) / published, 1, 0.06) << bytes;
   }
 }
@@ -203,10 +203,28 @@ TEST(Planner, CutsOnlyLargeProductsOnOurOwnKernelsIntoTiles) {
   EXPECT_EQ(tilesOf(topology, 2098).route, Route::kNccl);
 }
 
+TEST(Planner, TheTableHasAMethodForEveryCall) {
+  for (const bool onHost : {false, true}) {
+    Topology topology = gpus(4);
+    topology.heapsOnHost = onHost;
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat64, DType::kInt32}) {
+      for (const Codec codec : {Codec::kNone, isFloating(dtype) ? Codec::kInt8 : Codec::kNone}) {
+        for (const Algorithm asked : {Algorithm::kAuto, Algorithm::kOneShot, Algorithm::kTwoShot}) {
+          const AllreduceSpec spec{
+              .count = kMiB, .dtype = dtype, .algorithm = asked, .codec = codec};
+          const KernelRow& row = rowOf(chooseKernel(topology, spec).method);
+          EXPECT_TRUE(row.canRun(topology, spec));
+          EXPECT_TRUE(asked == Algorithm::kAuto || asked == row.algorithm);
+        }
+      }
+    }
+  }
+}
+
 TEST(Workspace, EachPushFitsItsSlotAndOneChunk) {
   for (int worldSize = 2; worldSize <= kMaxPeers; ++worldSize) {
     const int capacity = static_cast<int>(std::bit_ceil<unsigned>(worldSize));
-    EXPECT_EQ(HeapMap::slotSetBytes(worldSize), HeapMap::slotSetBytes(capacity));
+    EXPECT_EQ(slotSetBytes(worldSize), slotSetBytes(capacity));
     EXPECT_GE(HeapMap::sliceSlotBytes(capacity) * worldSize, twoShotPushLimit(worldSize));
     EXPECT_LE(pushLimit(worldSize), kChunkBytes);
   }

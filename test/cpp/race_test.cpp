@@ -3,8 +3,8 @@
 
 #include <thread>
 
+#include "device/hooks.h"
 #include "format/text.h"
-#include "link/hooks.h"
 #include "workload.h"
 
 namespace car::test {
@@ -41,7 +41,7 @@ void expectAllWorkRight(Rank& rank, Transport transport, int turns) {
     all.push_back(Work::kRing);
   }
   for (const Work work : all) {
-    for (int turn = 0; turn < turns; ++turn) {
+    for (int peerIndex = 0; peerIndex < turns; ++peerIndex) {
       ASSERT_EQ(workload.run(work), "") << name(work) << " over " << name(transport);
     }
   }
@@ -92,7 +92,7 @@ std::vector<Race> racesOn(const Rank& rank) {
           {Work::kPushLookup, Point::kNone, Guard::kEmptying},
           {Work::kOneShot, Point::kSend, Guard::kOpeningFlag},
           {Work::kOneShot, Point::kRead, Guard::kClosingFlag},
-          {Work::kLentOneShot, Point::kRead, Guard::kClosingFlag},
+          {Work::kInPlaceOneShot, Point::kRead, Guard::kClosingFlag},
           {Work::kTwoShot, Point::kSend, Guard::kOpeningFlag},
           {Work::kTwoShot, Point::kRead, Guard::kClosingFlag},
           {Work::kStaged, Point::kSend, Guard::kOpeningFlag},
@@ -121,7 +121,7 @@ std::string troubleIn(Rank& rank, const Race& race, Guard dropped) {
     Workload workload(rank, options);
     rank.barrier();
     hooks.dropped = dropped;
-    for (int turn = 0; turn < 4 && trouble.empty(); ++turn) {
+    for (int peerIndex = 0; peerIndex < 4 && trouble.empty(); ++peerIndex) {
       // A lookup's sender must be late for its peers to read old rows.
       if (race.point == Point::kNone && rank.index == 0) {
         std::this_thread::sleep_for(milliseconds(40));
@@ -157,16 +157,16 @@ std::string outcomeOfTakingBack(Rank& rank, Work work, Guard dropped) {
   });
   const std::string outcome = workload.run(work);
   if (rank.index == 0) {
-    workload.spoilLentInput();
+    workload.spoilReachableInput();
   }
   return rank.joinAll(rank.index == kSlowRank ? outcome : "");
 }
 
 TEST_P(Races, AnInputThatWasTakenBackIsNotSummed) {
   run([](Rank& rank) {
-    for (const Work work : {Work::kLentTwoShot, Work::kLentOneShot}) {
+    for (const Work work : {Work::kInPlaceTwoShot, Work::kInPlaceOneShot}) {
       // The CPU's one-shot reads only copies.
-      if (work == Work::kLentOneShot && !rank.onGpu()) {
+      if (work == Work::kInPlaceOneShot && !rank.onGpu()) {
         continue;
       }
       SCOPED_TRACE(name(work));

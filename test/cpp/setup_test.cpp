@@ -137,31 +137,31 @@ size_t openDescriptors() {
   return std::distance(begin(files), end(files));
 }
 
-Descriptor callOn(const std::string& name) {
+FileDescriptor callOn(const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
   name.copy(&address.sun_path[1], name.size());
-  Descriptor connection(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
+  FileDescriptor connection(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
   if (connection.get() < 0) {
     throwErrno("opening a socket");
   }
   const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size());
   return connect(connection.get(), reinterpret_cast<sockaddr*>(&address), length) == 0
              ? std::move(connection)
-             : Descriptor();
+             : FileDescriptor();
 }
 
-Descriptor say(const std::string& name, const std::string& words) {
-  Descriptor connection = callOn(name);
+FileDescriptor say(const std::string& name, const std::string& words) {
+  FileDescriptor connection = callOn(name);
   EXPECT_EQ(send(connection.get(), words.data(), words.size(), 0), words.size());
   return connection;
 }
 
 // Runs `visit` on rank 0's socket once it listens, before any peer knows of it. The connections
 // that it returns must get nothing.
-void expectNoHarm(
-    Rank& rank,
-    const std::function<std::vector<Descriptor>(const std::string&, const std::string&)>& visit) {
-  std::vector<Descriptor> strangers;
+void expectNoHarm(Rank& rank,
+                  const std::function<std::vector<FileDescriptor>(const std::string&,
+                                                                  const std::string&)>& visit) {
+  std::vector<FileDescriptor> strangers;
   const std::string error = connectAndSum(rank, [&](const std::string& value) {
     if (rank.index == 0 && strangers.empty() && value.find("mylib-car-") == sizeof(uint64_t)) {
       MessageReader card(value);
@@ -171,7 +171,7 @@ void expectNoHarm(
   });
   EXPECT_EQ(error, "");
   EXPECT_EQ(strangers.empty(), rank.index != 0);
-  for (const Descriptor& stranger : strangers) {
+  for (const FileDescriptor& stranger : strangers) {
     char byte = 0;
     EXPECT_LE(recv(stranger.get(), &byte, 1, 0), 0);
   }
@@ -180,7 +180,7 @@ void expectNoHarm(
 TEST_P(SetUps, StrayConnectionsGetNothingAndHarmNothing) {
   run([](Rank& rank) {
     const auto visit = [](const std::string& name, const std::string& secret) {
-      std::vector<Descriptor> strangers;
+      std::vector<FileDescriptor> strangers;
       strangers.push_back(callOn(name));
       // Another job's secret, a greeting that is cut short, and ones for no rank.
       for (const std::string& words : {randomToken(16) + " 1", secret.substr(0, 9), secret + " 0",
@@ -205,7 +205,7 @@ TEST_P(SetUps, AnotherUserGetsNothingEvenWithTheSecret) {
   }
   run([](Rank& rank) {
     expectNoHarm(rank, [](const std::string& name, const std::string& secret) {
-      std::vector<Descriptor> strangers;
+      std::vector<FileDescriptor> strangers;
       EXPECT_EQ(seteuid(kNobody), 0);
       strangers.push_back(say(name, secret + " 1"));
       EXPECT_EQ(seteuid(0), 0);

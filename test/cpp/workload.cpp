@@ -213,11 +213,11 @@ std::string Workload::run(Work work) {
         return sum<float>(plain_, kTwo);
       case Work::kOneShot:
         return sum<int32_t>(plain_, kOne);
-      case Work::kLentOneShot:
+      case Work::kInPlaceOneShot:
         return sum<int32_t>(lent_, kOne);
       case Work::kTwoShot:
         return sum<int32_t>(plain_, kTwo);
-      case Work::kLentTwoShot:
+      case Work::kInPlaceTwoShot:
         return sum<int32_t>(lent_, kTwo);
       case Work::kStreamed:
       case Work::kStaged: {
@@ -250,7 +250,7 @@ std::string Workload::run(Work work) {
   }
 }
 
-void Workload::spoilLentInput() const {
+void Workload::spoilReachableInput() const {
   rank_.copy(lent_.get(), std::vector(kCount, -1).data(), kBytes);
 }
 

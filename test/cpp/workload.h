@@ -12,9 +12,9 @@ enum class Work : uint8_t {
   kPush,
   kPushTwoShot,
   kOneShot,
-  kLentOneShot,
+  kInPlaceOneShot,
   kTwoShot,
-  kLentTwoShot,
+  kInPlaceTwoShot,
   kStreamed,
   kStaged,
   kPushLookup,
@@ -31,12 +31,12 @@ enum class Work : uint8_t {
 };
 
 inline constexpr std::array kAllWork{
-    Work::kPush,          Work::kPushTwoShot,  Work::kOneShot,
-    Work::kLentOneShot,   Work::kTwoShot,      Work::kLentTwoShot,
-    Work::kStreamed,      Work::kStaged,       Work::kPushLookup,
-    Work::kFlaggedLookup, Work::kBags,         Work::kNorm,
-    Work::kTiles,         Work::kSparse,       Work::kScatterAndGather,
-    Work::kPushMoves,     Work::kStreamedMoves};
+    Work::kPush,           Work::kPushTwoShot,  Work::kOneShot,
+    Work::kInPlaceOneShot, Work::kTwoShot,      Work::kInPlaceTwoShot,
+    Work::kStreamed,       Work::kStaged,       Work::kPushLookup,
+    Work::kFlaggedLookup,  Work::kBags,         Work::kNorm,
+    Work::kTiles,          Work::kSparse,       Work::kScatterAndGather,
+    Work::kPushMoves,      Work::kStreamedMoves};
 
 std::string_view name(Work work);
 
@@ -49,7 +49,7 @@ class Workload {
   std::string run(Work work);
 
   /// Overwrites the input that peers read in place.
-  void spoilLentInput() const;
+  void spoilReachableInput() const;
 
   Communicator& communicator() const { return *communicator_; }
 

@@ -93,7 +93,7 @@ def trace(text):
     instructions, known = parse(text), collections.defaultdict(set)
 
     def tags_of(function, name):
-        if name.endswith("E7sources"):
+        if name.endswith("E6inputs"):
             return {"sources"}
         if name == f"{function}_param_0" and "Kernel" in function and "5GroupE" in function:
             return {_InGroup()}

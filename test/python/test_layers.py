@@ -1,4 +1,4 @@
-"""Each layer of the C++ code includes only those before it."""
+"""Each layer of the C++ code includes only those before it, and each operator has one home."""
 
 import re
 from pathlib import Path
@@ -6,31 +6,98 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["format", "plan", "link", "compute", "exchange", "collective", "fused", "communicator"]
+SOURCE = ROOT / "src"
+LAYERS = [
+    *("format", "device", "plan", "link", "compute", "exchange"),
+    *("algorithms", "operators", "communicator"),
+]
+# These are the other operators that an operator is built from.
+BUILT_FROM = {
+    "allreduce": {"redistribute"},  # The hierarchical route scatters and gathers within a host.
+    "embedding": {"allreduce"},
+    "linear": {"allreduce"},
+    "norm": {"allreduce"},
+    "p2p": set(),
+    "redistribute": set(),
+    "sparse": {"allreduce"},
+}
+
+
+def includes_of(file):
+    return re.findall(r'^#include ["<](\w+/[\w/.]+)', file.read_text(), re.MULTILINE)
 
 
 def includes_in(folder):
+    """Returns pairs of a file below `folder` and a path that it includes."""
     return {
-        (file.name, included)
-        for file in folder.iterdir()
+        (file, Path(included))
+        for file in folder.rglob("*")
         if file.suffix in (".h", ".cpp", ".cu", ".cuh")
-        for included in re.findall(r'^#include ["<](\w+)/', file.read_text(), re.MULTILINE)
+        for included in includes_of(file)
     }
 
 
-def test_every_folder_is_a_layer():
-    assert {each.name for each in (ROOT / "src").iterdir() if each.is_dir()} == set(LAYERS)
+def folders_in(folder):
+    return {each.name for each in folder.iterdir() if each.is_dir()}
+
+
+def test_every_folder_is_a_layer_or_an_operator():
+    assert folders_in(SOURCE) == set(LAYERS)
+    assert folders_in(SOURCE / "operators") == set(BUILT_FROM)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_uses_no_later_one_and_no_torch(layer):
-    found, forbidden = includes_in(ROOT / "src" / layer), LAYERS[LAYERS.index(layer) + 1 :]
-    assert layer in {included for _, included in found}
-    assert [each for each in found if each[1] in [*forbidden, "torch", "c10", "ATen"]] == []
+    found = includes_in(SOURCE / layer)
+    forbidden = [*LAYERS[LAYERS.index(layer) + 1 :], "torch", "c10", "ATen"]
+    assert layer in {included.parts[0] for _, included in found}
+    assert [each for each in found if each[1].parts[0] in forbidden] == []
+
+
+def test_the_device_library_does_not_pull_in_the_communicator():
+    reached = {included for _, included in includes_in(SOURCE / "device")}
+    waiting = list(reached)
+    while waiting:
+        name = waiting.pop()
+        file = (ROOT / "include" if name.parts[0] == "car" else SOURCE) / name
+        new = set(map(Path, includes_of(file))) - reached
+        reached |= new
+        waiting += new
+    assert {str(each) for each in reached if each.parts[0] == "car"} == {"car/types.h"}
+
+
+def test_only_the_public_methods_name_an_operators_folder_from_outside():
+    strangers = set()
+    for file, included in includes_in(SOURCE):
+        if included.parts[0] == "operators" and len(included.parts) > 2:
+            home = file.parent.name
+            if included.parts[1] not in {home, *BUILT_FROM.get(home, ())}:
+                strangers.add(str(file.relative_to(SOURCE)))
+    assert strangers == {"communicator/communicator.cpp"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (r"\.headers\[", {"device/header.cuh", "device/wait.cuh"}),
+        (r"\bkEmpty, kEmpty\b", {"device/push.cuh"}),
+        (r"\.(flags|rounds)\[(static|blockIdx)", {"device/barrier.cuh"}),
+        (r"cudaLaunchKernel|<<<|\blaunchWith\(", {"compute/launch.cuh"}),
+    ],
+)
+def test_each_part_of_the_protocol_is_written_once(pattern, home):
+    files = [file for file in SOURCE.rglob("*.*") if re.search(pattern, file.read_text())]
+    assert {str(file.relative_to(SOURCE)) for file in files} == home
+
+
+def test_no_two_kernel_files_share_a_name():
+    """nvcc keeps their PTX in one folder, where one would hide the other from test_ptx.py."""
+    names = [file.name for file in SOURCE.rglob("*.cu")]
+    assert len(names) == len(set(names)) > 0
 
 
 @pytest.mark.parametrize("folder", ["include/car", "ops"])
 def test_the_public_headers_and_the_operators_use_no_layer(folder):
     found = includes_in(ROOT / folder)
-    assert "car" in {included for _, included in found}
-    assert [each for each in found if each[1] in LAYERS] == []
+    assert "car" in {included.parts[0] for _, included in found}
+    assert [each for each in found if each[1].parts[0] in LAYERS] == []

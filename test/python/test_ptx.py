@@ -9,9 +9,9 @@ import pytest
 import ptx
 
 FILES_OF_THE_PROTOCOL = [
-    *("control_kernels", "peer_exchange", "pushes", "pull_one_shot", "pull_two_shot", "norms"),
+    *("control_kernels", "message_kernels", "peer_exchange", "sum_kernels", "fused_norm"),
     *("streamed_two_shot", "push_embedding", "flagged_embedding", "streamed_bags"),
-    *("push_moves", "streamed_moves", "message_kernels"),
+    *("push_moves", "streamed_moves"),
 ]
 
 
@@ -60,10 +60,10 @@ def test_peer_memory_is_reached_at_system_scope_and_no_load_is_non_coherent(text
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
     [
-        ("pushes", "@p ld.relaxed.sys.global", "@p ld.global"),
+        ("sum_kernels", "@p ld.relaxed.sys.global", "@p ld.global"),
         ("push_embedding", "@p st.relaxed.sys.global", "@p st.global"),
-        ("pull_one_shot", "@p ld.relaxed.sys.global", "@p ld.global"),
-        ("pull_two_shot", "st.release.sys", "st.release.gpu"),
+        ("fused_norm", "@p ld.relaxed.sys.global", "@p ld.global"),
+        ("sum_kernels", "st.release.sys", "st.release.gpu"),
         ("peer_exchange", "ld.acquire.sys", "ld.acquire.gpu"),
         ("peer_exchange", "@p ld.relaxed.sys.global", "@p ld.global.nc"),
         ("flagged_embedding", "fence.acq_rel.sys", "fence.acq_rel.gpu"),
@@ -111,7 +111,7 @@ ORDERINGS = {
     "enterNcclKernel": {*HEADERS, "release flag"},
     "leaveNcclKernel": {"release flag"},
     "6report": {"release flag", "fence"},
-    "11isCalledOff": {"acquire flag"},
+    "9isAborted": {"acquire flag"},
 }
 
 

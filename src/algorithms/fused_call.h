@@ -1,0 +1,57 @@
+// An allreduce of one chunk in one kernel, over the heaps. It gives the bits of the staged form.
+#pragma once
+
+#include "compute/compute.h"
+#include "device/workspace.h"
+#include "plan/kernels.h"
+
+namespace car {
+
+/// The vectors of a message that one rank reduces in two-shot. A rank may have none.
+struct Slice {
+  uint32_t begin;
+  uint32_t count;
+};
+
+/// What every allreduce kernel gets.
+struct FusedTask {
+  CAR_INLINE uint32_t vectors() const { return divideUp<uint32_t>(bytes, kVectorBytes); }
+
+  Signature signature;
+  /// The input and the output are aligned to a vector, and may be the same.
+  const std::byte* input;
+  std::byte* output;
+  uint32_t bytes;
+  Reduction reduction;
+  /// A failure fills this. The last kernel of a call fails if any has, so it can fill for all.
+  std::byte* poisoned;
+  uint32_t poisonedBytes;
+
+  // The rest is set with the grid. Computing the slices on the host saves a kernel 1 to 3 us.
+
+  /// This is 1 if block 0 of a push only exchanges the headers.
+  uint32_t headerBlocks = 0;
+  /// No slice has more vectors than this.
+  uint32_t longest = 0;
+  Slice own{};
+  /// The peers' slices are in the order of `Group::peerAt`.
+  Slice foreign[kMaxPeers - 1]{};
+};
+
+struct FusedCall {
+  Method method;
+  const Group& group;
+  FusedTask task;
+  /// Where a pull's peers read. An input that is not staged has room for whole vectors, and in
+  /// one-shot it is not the output.
+  PeerInput input;
+  /// Where they read if the input is staged, as that of a Source other than a tensor always is.
+  PeerInput staging;
+  Codec codec;
+  Stream stream;
+};
+
+/// Queues a streamed two-shot from `task.input` to `task.output`.
+void streamedTwoShot(const FusedCall& call);
+
+}  // namespace car

@@ -1,0 +1,124 @@
+// One-shot by pushing, for small messages. It crosses the link once, and has no barrier.
+//
+// 1. Each thread writes its vectors of the input to this rank's slot in every peer's heap.
+// 2. It polls its own heap's slots until the peers' vectors are there, and reduces them.
+#pragma once
+
+#include "algorithms/push.cuh"
+
+namespace car {
+
+/// Returns the first vector of the slot that `sender` writes to.
+template <int kCapacity>
+__device__ uint32_t oneShotSlotOf(uint32_t sender) {
+  constexpr uint32_t kSlots = HeapMap::slots(kCapacity);
+  constexpr uint32_t kSlotVectors = pushLimit(kCapacity) / kVectorBytes;
+  static_assert(kSlots * pushLimit(kCapacity) <= slotSetBytes(kCapacity));
+  return sender % kSlots * kSlotVectors;
+}
+
+template <int kBatch, Source S>
+__device__ __forceinline__ Batch<kBatch> loadBatch(const S& source, ThreadRange range,
+                                                   uint32_t end) {
+  Batch<kBatch> batch;
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    batch.index[k] = range.at(k);
+    batch.value[k] = source.loadIf(range.at(k) < end, range.at(k));
+  }
+  return batch;
+}
+
+template <int kCapacity, int kBatch>
+__device__ __forceinline__ void pushBatch(Step& step, Batch<kBatch>& batch, uint32_t end) {
+  step.stall(Point::kSend);
+  const uint32_t slot = oneShotSlotOf<kCapacity>(step.group().rank);
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    batch.value[k] = neverEmpty(batch.value[k]);
+    PushSlots<kCapacity>(step).sendToAll(batch.index[k] < end, slot + batch.index[k],
+                                         batch.value[k]);
+  }
+}
+
+/// Where two blocks fit on a multiprocessor, the next kernel has room to start early.
+template <Epilogue E, int kCapacity, int kBatch>
+constexpr int kResidentBlocks = kBatch == 1 && (E::kIsElementwise || kCapacity <= 4) ? 2 : 1;
+
+template <Source S, Epilogue E, int kCapacity, int kBatch>
+__global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)  //
+    void pushOneShotKernel(CAR_PARAMETER Group group, CAR_PARAMETER FusedTask task,
+                           CAR_PARAMETER typename E::Args epilogueArgs,
+                           CAR_PARAMETER typename S::Args sourceArgs) {
+  // A short plain sum has a header block, and no thread of it has a second vector.
+  constexpr bool kOnce = E::kIsPlainSum && kBatch == 1;
+  const uint32_t end = task.vectors();
+  const S source(task, sourceArgs);
+  E epilogue(group, task, epilogueArgs);
+  ThreadRange range = epilogue.range();
+
+  pdlWait(group, task, epilogueArgs, sourceArgs);
+  if (kOnce && blockIdx.x == 0) {
+    return onlyExchangeHeaders(group, task, epilogue);
+  }
+  letOtherBlocksLaunchDependents();
+  Batch<kBatch> next = loadBatch<kBatch>(source, range, end);  // This overlaps the step's loads.
+  epilogue.loadConstants();
+  Step step(group);
+  const auto pushNext = [&] {
+    if (range = range.after(kBatch); range.lead < end) {
+      next = loadBatch<kBatch>(source, range, end);
+      pushBatch<kCapacity>(step, next, end);
+    }
+  };
+  sendWithHeaders(step, task.signature, [&] { pushBatch<kCapacity>(step, next, end); });
+  while (range.lead < end) {
+    Batch<kBatch> own = next;
+    if constexpr (kBatch > 1) {
+      pushNext();  // A long message stays a batch ahead, so only its first waits for a crossing.
+    }
+    reducePushed<kCapacity>(step, end, epilogue, own, [&](int k, int sender) {
+      return PushSlots<kCapacity>(step).own(own.index[k]) + oneShotSlotOf<kCapacity>(sender);
+    });
+    deliver<kBatch>(step, epilogue, own);
+    if constexpr (kOnce) {
+      break;
+    } else if constexpr (kBatch == 1) {
+      pushNext();
+    }
+  }
+  epilogue.finish(step);
+}
+
+template <>
+struct Launcher<Method::kPushOneShot> {
+  static void layOut(FusedLaunch& call) {
+    call.task.headerBlocks = headerBlocksFor(call.group, call.task.vectors());
+    call.isLong = call.task.headerBlocks == 0;
+    // Small blocks with full batches leave the next kernel room to start.
+    const uint32_t batch = call.isLong && call.group.worldSize == 2 ? fitted::kLongPushBatch : 1;
+    call.grid = spreadLaunch(call.group, divideUp(call.task.vectors(), batch), call.stream,
+                             call.task.headerBlocks);
+  }
+
+  /// Only two ranks push long messages in batches.
+  template <Source S, Epilogue E, int kCapacity>
+  static bool queue(const FusedLaunch& call, const S::Args& source, const E::Args& epilogue) {
+    if constexpr (!std::is_integral_v<typename E::Element>) {
+      const auto inBatchesOf = [&]<int kBatch>() {
+        launch<pushOneShotKernel<S, E, kCapacity, kBatch>, kCapacity>(call.grid, call.group,
+                                                                      call.task, epilogue, source);
+        return true;
+      };
+      if (!call.isLong) {
+        return inBatchesOf.template operator()<1>();
+      }
+      if constexpr (kCapacity == 2 || !E::kIsPlainSum) {
+        return inBatchesOf.template operator()<kCapacity == 2 ? fitted::kLongPushBatch : 1>();
+      }
+    }
+    return false;
+  }
+};
+
+}  // namespace car

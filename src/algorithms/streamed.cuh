@@ -1,0 +1,256 @@
+// Two-shot as a pipeline, for codecs and for heaps in host memory. A warp moves a frame at a time.
+//
+// A frame of slice r passes three phases:
+// 1. Every rank encodes it into its staging area.
+// 2. Rank r reduces all ranks' copies, and encodes the result into its result area.
+// 3. Every rank decodes that into its output.
+//
+// In round t a block does phase 1 for its part t of every slice, phase 2 for part t - 1, and phase
+// 3 for part t - 2. So it writes and reads throughout, and both directions of the link stay busy.
+// One flag a round, from the peers' blocks of the same number, covers both of the later phases.
+// Warp 0 does nothing but signal, so that the others work while it waits for its fence. It takes
+// frames only where there is one part, and too few other warps.
+//
+// What a rank sends to itself goes through a buffer of its own, and never over the link. Peers
+// never read the input, and they have read the staging area by the time of their last flag.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "algorithms/concepts.cuh"
+#include "algorithms/launch_constants.h"
+#include "algorithms/wires.cuh"
+#include "device/barrier.cuh"
+#include "device/header.cuh"
+
+namespace car {
+
+/// How a message's frames are shared out among the rounds, the blocks and their warps.
+struct FramePartition {
+  template <class Wire>
+  static FramePartition of(const Group& group, uint32_t frames, uint32_t maxWarps = kMaxWarps) {
+    const uint32_t slice = larger(divideUp<uint32_t>(frames, group.worldSize), 1U);
+    const uint32_t part =
+        divideUp(slice, partsFor(group, size_t{frames} * Wire::kVectors * kVectorBytes));
+    const uint32_t parts = divideUp(slice, part);
+    const uint32_t blocks = std::min(
+        {part, group.maxBlocks, group.heapsOnHost ? fitted::kStreamedBlocksOnHost : kMaxBlocks});
+    // A warp for each frame is soonest done. Several parts are bound by the link, which more than
+    // one for each place would only crowd.
+    const uint32_t workers = divideUp(part, blocks) * (parts > 1 ? 1 : group.worldSize);
+    const uint32_t signalling = parts > 1 || workers < maxWarps ? 1 : 0;
+    const uint32_t warps =
+        std::clamp<uint32_t>(signalling + workers, kMinThreads / kWarp, maxWarps);
+    return {frames, slice, part, parts, blocks, warps, signalling};
+  }
+
+  /// More parts overlap more of the reads with writes. Between GPUs, where each reads the other,
+  /// one part already keeps both directions busy.
+  static uint32_t partsFor(const Group& group, size_t bytes) {
+    const double best = std::sqrt(static_cast<double>(bytes) / fitted::kBytesForOnePart);
+    return group.heapsOnHost ? larger(static_cast<uint32_t>(std::lround(best)), 1U) : 1;
+  }
+
+  Launch launch(const Group& group, Stream stream) const {
+    return {blocks, warps * kWarp, stream, group.dependentLaunch};
+  }
+
+  /// In frames.
+  uint32_t message;
+  uint32_t slice;
+  uint32_t part;
+  /// In a slice.
+  uint32_t parts;
+  uint32_t blocks;
+  uint32_t warps;
+  /// 1 if a block's first warp takes no frames.
+  uint32_t signallingWarps;
+};
+
+/// The frames of one part that a warp takes. Blocks take the places in turn, and a block's warps
+/// its frames: those at each place of `slices` slices.
+class Jobs {
+ public:
+  /// A part before the first wraps around, and so is one beyond the last.
+  __device__ Jobs(const FramePartition& partition, uint32_t part, uint32_t slices)
+      : first_((part * partition.part) + blockIdx.x),
+        slices_(slices),
+        workers_(partition.warps - partition.signallingWarps),
+        number_((threadIdx.x / kWarp) - partition.signallingWarps),
+        end_(part < partition.parts && number_ < workers_
+                 ? min((part + 1) * partition.part, partition.slice)
+                 : 0) {}
+
+  __device__ bool any() const { return place() < end_; }
+  __device__ uint32_t place() const { return first_ + (number_ / slices_ * gridDim.x); }
+  __device__ int peerIndex() const { return static_cast<int>(number_ % slices_); }
+
+  __device__ Jobs rest() const {
+    Jobs later = *this;
+    later.number_ += workers_;
+    return later;
+  }
+
+ private:
+  uint32_t first_;
+  uint32_t slices_;
+  uint32_t workers_;
+  uint32_t number_;
+  uint32_t end_;
+};
+
+/// The three phases of a part, for one warp. `Wire` is Coded or Plain.
+template <class Wire>
+class Phases {
+ public:
+  __device__ Phases(const Group& group, const FramePartition& partition)
+      : group_(group), partition_(partition) {}
+
+  __device__ __forceinline__ void send(uint32_t part, auto& source) const {
+#pragma unroll 1
+    for (Jobs jobs(partition_, part, group_.worldSize); jobs.any(); jobs = jobs.rest()) {
+      if (const Jobs next = jobs.rest(); next.any()) {
+        source.prefetch(frameAt(group_.peerAt(next.peerIndex()), next.place()));
+      }
+      if (const int owner = group_.peerAt(jobs.peerIndex()); exists(owner, jobs.place())) {
+        store(staged(group_.rank, owner, jobs.place()), source.load(frameAt(owner, jobs.place())));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void reduce(uint32_t part, auto& epilogue) const {
+#pragma unroll 1
+    for (Jobs jobs(partition_, part, 1); jobs.any(); jobs = jobs.rest()) {
+      reduceAt(jobs.place(), epilogue);
+    }
+  }
+
+  __device__ __forceinline__ void deliver(uint32_t part, auto& epilogue) const {
+    const auto fetch = [&](const Jobs& jobs) {
+      const int owner = group_.peerAt(jobs.peerIndex());
+      return load(jobs.any() && exists(owner, jobs.place()), reduced(owner, jobs.place()));
+    };
+    Jobs jobs(partition_, part, group_.worldSize);
+    if (!jobs.any()) {
+      return;
+    }
+#pragma unroll 1
+    for (Fragment next = fetch(jobs); jobs.any(); jobs = jobs.rest()) {
+      const Fragment fragment = next;
+      next = fetch(jobs.rest());
+      if (const int owner = group_.peerAt(jobs.peerIndex()); exists(owner, jobs.place())) {
+        epilogue.storeResult(fragment, frameAt(owner, jobs.place()));
+      }
+    }
+  }
+
+ private:
+  using Fragment = typename Wire::Fragment;
+
+  // In a heap, frames start on cache lines.
+  static constexpr uint32_t kStride = roundUp(Wire::kVectors, 8);
+  static_assert(kStride * kVectorBytes <= Wire::kElements * Wire::kLeastElementBytes,
+                "a chunk's frames must fit in the staging area");
+
+  __device__ __forceinline__ void reduceAt(uint32_t place, auto& epilogue) const {
+    const int own = group_.rank;
+    if (!exists(own, place)) {
+      return;
+    }
+    Wire wire;
+    for (int rank = 0; rank < group_.worldSize; rank += 2) {
+      const bool pair = rank + 1 < group_.worldSize;
+      const Fragment first = load(true, staged(rank, own, place));
+      const Fragment second = load(pair, staged(rank + 1, own, place));
+      wire.combine(first, epilogue.reduction(), rank == 0);
+      if (pair) {
+        wire.combine(second, epilogue.reduction(), false);
+      }
+    }
+    if (epilogue.scatters()) {
+      epilogue.storeSum(wire, frameAt(own, place));
+      return;
+    }
+    const Fragment result =
+        wire.finish(epilogue.reduction(), group_.worldSize, frameAt(own, place));
+    store(at(group_.heaps[own] + HeapMap::kResult, place), result);
+    store(reduced(own, place), result);
+  }
+
+  __device__ uint32_t frameAt(int owner, uint32_t place) const {
+    return (owner * partition_.slice) + place;
+  }
+
+  __device__ bool exists(int owner, uint32_t place) const {
+    return frameAt(owner, place) < partition_.message;
+  }
+
+  __device__ static Vector* at(std::byte* area, uint32_t frame) {
+    return reinterpret_cast<Vector*>(area) + (frame * kStride);
+  }
+
+  __device__ Vector* staged(int sender, int owner, uint32_t place) const {
+    return sender == owner ? at(group_.toSelf, place)
+                           : at(group_.heaps[sender] + HeapMap::kStaging, frameAt(owner, place));
+  }
+
+  __device__ Vector* reduced(int owner, uint32_t place) const {
+    return at(owner == group_.rank ? group_.toSelf : group_.heaps[owner] + HeapMap::kResult, place);
+  }
+
+  __device__ static Fragment load(bool wanted, const Vector* frame) {
+    Fragment fragment;
+    forEachVector<Wire::kVectors>([&](int k, uint32_t i, bool exists) {
+      fragment[k] = loadRelaxedOr(wanted && exists, frame + i, {});
+    });
+    return fragment;
+  }
+
+  __device__ static void store(Vector* frame, const Fragment& fragment) {
+    forEachVector<Wire::kVectors>(
+        [&](int k, uint32_t i, bool exists) { storeRelaxedIf(exists, frame + i, fragment[k]); });
+  }
+
+  const Group& group_;
+  const FramePartition& partition_;
+};
+
+/// Does all of a step but its `finish`. It opens with a __syncthreads, and another follows the last
+/// `load`. One object may serve as both ends.
+template <class Wire, FrameSource<Wire> S, FrameEpilogue<Wire> E>
+__device__ __forceinline__ void streamRounds(Step& step, const Signature& signature,
+                                             const FramePartition& partition, S& source,
+                                             E& epilogue) {
+  const Phases<Wire> phases(step.group(), partition);
+  const HeaderExchange headers(step, signature);
+  step.sync();
+  headers.send();
+  for (uint32_t round = 0; round < partition.parts + 2; ++round) {
+    step.stall(Point::kSend);
+    // Only the first warp's threads can differ in `ok`, and it has frames to send in round 0 alone.
+    if (step.ok()) {
+      phases.send(round, source);
+    }
+    if (round == 0) {
+      headers.receive();
+    } else if (awaitRounds(step, step.thread(), round); !step.sync()) {
+      break;
+    }
+    if (round == partition.parts) {
+      pdlLaunchDependents();
+    }
+    step.stall(Point::kRead);
+    phases.reduce(round - 1, epilogue);
+    __syncthreads();
+    if (round <= partition.parts) {
+      announceRounds(step, step.thread(), round + 1);
+    }
+    if (!epilogue.scatters()) {
+      step.stall(Point::kGather);
+      phases.deliver(round - 2, epilogue);
+    }
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,110 @@
+// How a frame of a streamed two-shot travels: as codes, or as it is. Whole warps call.
+#pragma once
+
+#include "compute/frame.cuh"
+#include "device/workspace.h"
+
+namespace car {
+
+template <class Block>
+class Coded {
+  using Frames = CodedFrames<Block, kMaxThreads / kWarp>;
+
+ public:
+  static constexpr int kElements = kFrameElements;
+  static constexpr int kVectors = Frames::kVectors;
+  static constexpr size_t kLeastElementBytes = sizeof(Float16);
+  static constexpr size_t kSharedBytes = kVectorBytes * kVectors * (kMaxThreads / kWarp);
+  using Fragment = typename Frames::Fragment;
+
+  __device__ static Fragment send(const LocalSpan& input, const Reduction& reduction,
+                                  uint32_t frame) {
+    return Frames::encode(input, reduction.dtype, frame);
+  }
+
+  __device__ static void deliver(const Fragment& fragment, const LocalSpan& output,
+                                 const Reduction& reduction, uint32_t frame) {
+    Frames::decode(fragment, output, reduction.dtype, reduction.bias, frame);
+  }
+
+  __device__ void combine(const Fragment& fragment, const Reduction& /*reduction*/,
+                          bool /*first*/) {
+    sum_.plus(fragment);
+  }
+
+  __device__ Fragment finish(const Reduction& reduction, int sources, uint32_t /*frame*/) {
+    return sum_.finish(reduction.op, sources);
+  }
+
+  /// Takes the place of `finish`, for a sum of float32 that travels no further.
+  __device__ void storeFloats(const LocalSpan& frame) const { sum_.store(frame); }
+
+ private:
+  typename Frames::template Sum<float> sum_;
+};
+
+template <class T>
+class Plain {
+  static constexpr int kEach = 4;
+
+ public:
+  static constexpr int kVectors = kEach * kWarp;
+  static constexpr int kElements = kVectors * Partial<T>::kLanes;
+  static constexpr size_t kLeastElementBytes = sizeof(T);
+  static constexpr size_t kSharedBytes = 0;
+  using Fragment = Run<Vector, kEach>;
+
+  __device__ static Fragment send(const LocalSpan& input, const Reduction& /*reduction*/,
+                                  uint32_t frame) {
+    return input.loadRun<kEach>((frame * kVectors) + laneInWarp(), kWarp);
+  }
+
+  __device__ static void deliver(const Fragment& fragment, const LocalSpan& output,
+                                 const Reduction& /*reduction*/, uint32_t frame) {
+    forEachVector<kVectors>([&](int k, uint32_t inFrame, bool /*exists*/) {
+      if (const uint32_t i = (frame * kVectors) + inFrame; i < output.vectors()) {
+        output.store(i, fragment[k]);
+      }
+    });
+  }
+
+  __device__ void combine(const Fragment& fragment, const Reduction& reduction, bool first) {
+#pragma unroll
+    for (int k = 0; k < kEach; ++k) {
+      if (first) {
+        partials_[k] = Partial<T>(fragment[k]);
+      } else {
+        partials_[k].combine(fragment[k], reduction.op);
+      }
+    }
+  }
+
+  __device__ Fragment finish(const Reduction& reduction, int sources, uint32_t frame) {
+    Fragment fragment;
+    forEachVector<kVectors>([&](int k, uint32_t inFrame, bool /*exists*/) {
+      fragment[k] = partials_[k].finish(reduction, sources, (frame * kVectors) + inFrame);
+    });
+    return fragment;
+  }
+
+  __device__ void storeFloats(const LocalSpan& frame) {
+    const Reduction sum{DType::kFloat32, ReduceOp::kSum, {}};
+    deliver(finish(sum, 1, 0), frame, sum, 0);
+  }
+
+ private:
+  Run<Partial<T>, kEach> partials_{};
+};
+
+/// Calls `visitor(std::type_identity<Wire>{})` with the wire of a codec, or with Plain<T> for none.
+template <class T, class Visitor>
+decltype(auto) visitWire(Codec codec, const Visitor& visitor) {
+  if (codec == Codec::kNone) {
+    return visitor(std::type_identity<Plain<T>>{});
+  }
+  return visit(codec, [&]<class Block>(std::type_identity<Block> /*type*/) {
+    return visitor(std::type_identity<Coded<Block>>{});
+  });
+}
+
+}  // namespace car

@@ -1,0 +1,275 @@
+#include "communicator/gpu_setup.h"
+
+#include <bit>
+#include <cstdlib>
+
+#include "exchange/control_kernels.h"
+#include "format/text.h"
+#include "link/cuda_kernels.h"
+#include "link/gpu_identity.h"
+#include "link/message.h"
+
+namespace car {
+namespace {
+
+// Under MPS, CUDA reports only the part of the multiprocessors that a process may use.
+int multiprocessorShare(int reported, int ranksOnGpu) {
+  const char* limit = std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
+  const double percent = limit != nullptr ? std::strtod(limit, nullptr) : 100;
+  const double all = percent > 0 && percent < 100 ? reported * 100 / percent : reported;
+  return std::min(reported, static_cast<int>(all / ranksOnGpu));
+}
+
+}  // namespace
+
+GpuSetup::GpuSetup(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, Nccl wanted) {
+  gpu = device;
+  topology = std::move(agreement.topology);
+  neighbours = std::move(agreement.neighbours);
+  const Seconds timeout = bootstrap.patience().timeout;
+  group.rank = bootstrap.rank();
+  group.worldSize = bootstrap.worldSize();
+  group.timeoutTicks = Watchdog::ticksIn(timeout);
+  group.timeoutMs = static_cast<uint64_t>(timeout.count() * 1000);
+
+  std::vector<Mapping> pages = makeStatusPages(bootstrap);
+  bootstrap.together([&] {
+    cudaStream_t stream = nullptr;
+    checkCuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+    stream_ = {stream, cudaStreamDestroy};
+    gpuName_ = identityOf(gpu.index).name;
+    group.dependentLaunch = preloadKernels(kForAllGroups);
+    mailbox = Mailbox(gpu, group.worldSize * sizeof(GroupCount));
+    pinned_ = pinForGpu(gpu, pages[group.rank], sizeof(Status));
+    group.status = reinterpret_cast<Status*>(pinned_.get());
+    makeLocalMemory(agreement.checkCalls);
+  });
+  if (group.worldSize > 1) {
+    surveyGpus(bootstrap);
+    connectHeaps(bootstrap, agreement.transport);
+    connectNccl(bootstrap, wanted);
+  }
+  if (heap_.bytes > 0) {
+    calls = nullptr;
+  }
+  watchdog = std::make_unique<Watchdog>(group.rank, std::move(pages), heap_.bytes > 0, timeout,
+                                        neighbours ? &neighbours->roster : nullptr, nccl.get());
+}
+
+void GpuSetup::connectHosts(Bootstrap& bootstrap, const Hosts& place) {
+  const auto ranks = static_cast<int>(place.neighbours.size());
+  std::shared_ptr<GpuSetup> made;
+  Bootstrap host = bootstrap.subgroup(concat("host", place.host), place.place, ranks);
+  try {
+    bootstrap.together([&] {
+      try {
+        made = std::make_shared<GpuSetup>(
+            host, agree(host, {.device = {DeviceType::kCuda, gpu.index}}), gpu, Nccl::kNone);
+      } catch (const std::exception& error) {
+        host.abandon(error.what());
+        throw;
+      }
+    });
+  } catch (const Unavailable&) {
+    return;
+  }
+  withinHost = made;
+  // Ranks that are taken for those of other hosts may share the GPU too.
+  withinHost->group.maxBlocks = group.maxBlocks;
+  watchdog->passFailureTo(*withinHost->watchdog);
+  workspaceBytes += made->workspaceBytes;
+  hosts = place;
+  topology.ranksOnHost = ranks;
+}
+
+void GpuSetup::stop(const std::string& reason) const {
+  watchdog->stop(reason);
+  if (withinHost) {
+    withinHost->watchdog->stop(reason);
+  }
+}
+
+void GpuSetup::close() const {
+  stop("its communicator was closed");
+  for (const GpuResources* resources = this; resources != nullptr;
+       resources = resources->withinHost.get()) {
+    if (resources->neighbours) {
+      resources->neighbours->roster.leave();
+    }
+    const GpuScope scope(gpu);
+    runNow([&](Stream stream) { markClosed(resources->group, stream); });
+  }
+}
+
+void GpuSetup::synchronize() const {
+  checkCuda(cudaStreamSynchronize(stream_.get()), "preparing GPU memory");
+}
+
+void GpuSetup::fill(void* data, int byte, size_t bytes) const {
+  checkCuda(cudaMemsetAsync(data, byte, bytes, stream_.get()), "clearing GPU memory");
+  synchronize();
+}
+
+void GpuSetup::runNow(const std::function<void(Stream)>& queue) const {
+  const BesideCapture besideCapture;
+  queue(stream_.get());
+  synchronize();
+}
+
+std::vector<Mapping> GpuSetup::makeStatusPages(Bootstrap& bootstrap) const {
+  HostMemory memory;
+  if (neighbours) {
+    return makeHeap(neighbours->mesh, memory, sizeof(Status)).parts;
+  }
+  std::vector<Mapping> pages(group.worldSize);
+  bootstrap.together([&] { pages[group.rank] = memory.allocate(sizeof(Status)).mapping; });
+  return pages;
+}
+
+void GpuSetup::makeLocalMemory(bool checkCalls) {
+  constexpr size_t kBufferBytes = (Scratch::kBuffers + 1) * kChunkBytes;
+  const size_t checksumBytes = group.worldSize * sizeof(IndexChecksum);
+  const size_t channelCount = 2 * static_cast<size_t>(group.worldSize);
+  const size_t clearedBytes = checksumBytes + (channelCount * sizeof(ChannelCounts));
+  workspaceBytes =
+      sizeof(State) + kBufferBytes + clearedBytes + (group.worldSize * sizeof(CallRecord));
+  local_ = allocateOnGpu(gpu, workspaceBytes);
+  fill(local_.get(), 0, sizeof(State));
+  group.state = reinterpret_cast<State*>(local_.get());
+  if constexpr (kHasHooks) {
+    State start{};
+    std::ranges::fill(start.steps, hooks.steps);
+    start.hooks = hooks;
+    checkCuda(cudaMemcpyAsync(group.state, &start, sizeof(State), cudaMemcpyDefault, stream_.get()),
+              "setting the hooks");
+    synchronize();
+  }
+  std::byte* buffers = local_.get() + sizeof(State);
+  scratch = Scratch::in(buffers, kChunkBytes);
+  inbox = {buffers + (Scratch::kBuffers * kChunkBytes), kChunkBytes};
+  group.toSelf = inbox.data;
+  checksums = reinterpret_cast<IndexChecksum*>(buffers + kBufferBytes);
+  channels = reinterpret_cast<ChannelCounts*>(checksums + group.worldSize);
+  fill(checksums, 0, clearedBytes);
+  calls = checkCalls ? reinterpret_cast<CallRecord*>(channels + channelCount) : nullptr;
+}
+
+// Ranks that share a GPU wait for each other forever unless all their blocks fit on it at once.
+// One block for each multiprocessor also leaves room for the next kernel to start.
+void GpuSetup::surveyGpus(Bootstrap& bootstrap) {
+  const GpuIdentity own = identityOf(gpu.index);
+  const std::vector<std::string> ids = bootstrap.allGather(own.uuid);
+  const auto ranksOn = [&](const std::string& id) {
+    return static_cast<int>(std::ranges::count(ids, id));
+  };
+  const int mostOnOne = ranksOn(std::ranges::max(ids, {}, ranksOn));
+  sharesGpus_ = mostOnOne > 1;
+  isCrowded = mostOnOne > 2;
+  int blocks = multiprocessorShare(attributeOf(gpu.index, cudaDevAttrMultiProcessorCount),
+                                   ranksOn(own.uuid));
+  const bool overPcie = reachesAnyOverPcie(gpu.index, ids);
+  for (const auto& card : bootstrap.allGather(MessageWriter().put(blocks).put(overPcie).bytes())) {
+    MessageReader theirs(card);
+    blocks = std::min(blocks, theirs.get<int>());
+    topology.peersOverPcie |= theirs.get<bool>();
+  }
+  group.maxBlocks = std::clamp(blocks, 2, kMaxBlocks);
+}
+
+std::string GpuSetup::hardware() const {
+  const char* peers = topology.peersOverPcie ? "peer memory over PCIe" : "peer memory";
+  const char* heaps = topology.heapsOnHost ? "host memory" : peers;
+  return concat(gpuName_, ", ", topology.hasHeaps() ? heaps : "NCCL",
+                sharesGpus_ ? ", ranks sharing a GPU" : "");
+}
+
+void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport) {
+  std::string& whyNot = topology.whyNoPeerMemory;
+  if (transport == Transport::kNccl) {
+    whyNot = "transport 'nccl' was asked for";
+  } else if (whyNot.empty() && group.worldSize > kMaxPeers) {
+    whyNot = concat("the custom kernels serve up to ", kMaxPeers, " ranks");
+  }
+  if (whyNot.empty()) {
+    PeerMemory onGpus(gpu);
+    PinnedMemory onHost(gpu);
+    whyNot = transport == Transport::kHost ? "transport 'host' was asked for"
+                                           : tryHeaps(bootstrap, onGpus);
+    if (!whyNot.empty() && transport != Transport::kP2p) {
+      const std::string problem = tryHeaps(bootstrap, onHost);
+      topology.heapsOnHost = group.heapsOnHost = problem.empty();
+      if (!problem.empty()) {
+        whyNot = transport == Transport::kHost ? problem
+                                               : whyNot + ", and host memory failed: " + problem;
+      }
+    }
+  }
+  if (!topology.hasHeaps() && (transport == Transport::kP2p || transport == Transport::kHost)) {
+    throw Unavailable(concat("transport '", name(transport), "' is not available: ", whyNot,
+                             "; use transport='auto'"));
+  }
+}
+
+std::string GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
+  const size_t bytes = HeapMap::bytes(group.worldSize);
+  try {
+    heap_ = makeHeap(neighbours->mesh, memory, bytes, [&](const Mapping& own) {
+      preloadKernels(kForGroupsWithHeaps);
+      preloadKernels(static_cast<int>(std::bit_ceil<unsigned>(group.worldSize)));
+      fill(own.get(), 0, sizeof(Control));
+      fill(own.get() + HeapMap::kChecksums, 0xff, bytes - HeapMap::kChecksums);
+    });
+    group.setHeaps([&](int rank) { return heap_.parts[rank].get(); });
+    probeHeaps(bootstrap);
+  } catch (const Unavailable& error) {
+    heap_ = {};
+    group.setHeaps([](int /*rank*/) { return nullptr; });
+    return error.what();
+  }
+  workspaceBytes += bytes;
+  seenAt = heap_.seenAt;
+  return {};
+}
+
+// Some systems advertise peer access, and then drop the writes.
+void GpuSetup::probeHeaps(Bootstrap& bootstrap) {
+  bootstrap.together([&] {
+    writeProbes(group, stream_.get());
+    synchronize();
+  });
+  bootstrap.together([&] {
+    auto* verdict = reinterpret_cast<uint64_t*>(scratch.data);
+    uint64_t broken = 0;
+    verifyProbes(group, verdict, stream_.get());
+    checkCuda(cudaMemcpyAsync(&broken, verdict, sizeof(broken), cudaMemcpyDefault, stream_.get()),
+              "reading the result of the peer access test");
+    synchronize();
+    if (broken != 0) {
+      throw Error(concat("a test write to or from the GPU of rank ", std::countr_zero(broken),
+                         " was lost; check the IOMMU and PCIe ACS settings"));
+    }
+  });
+}
+
+void GpuSetup::connectNccl(Bootstrap& bootstrap, Nccl wanted) {
+  try {
+    if (wanted == Nccl::kNone) {
+      throw Unavailable("it is not wanted");
+    }
+    nccl = std::make_unique<NcclLink>(bootstrap, wanted == Nccl::kLoad);
+    // Connecting takes time and memory, so it is done early only where it may fail.
+    const auto doubts = bootstrap.allGather(NcclLink::mayLackSharedMemory() ? "yes" : "");
+    if (topology.hasHeaps() && std::ranges::count(doubts, "yes") > 0) {
+      nccl->tryOut(bootstrap, scratch.data, kChunkBytes, stream_.get());
+    }
+  } catch (const Unavailable& error) {
+    nccl.reset();
+    topology.whyNoNccl = error.what();
+    if (!topology.hasHeaps()) {
+      throw Unavailable(concat("the GPUs have no way to exchange data. Peer memory: ",
+                               topology.whyNoPeerMemory, ". NCCL: ", topology.whyNoNccl));
+    }
+  }
+}
+
+}  // namespace car

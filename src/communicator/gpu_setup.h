@@ -1,0 +1,56 @@
+// Sets a GPU rank up, and owns the memory that its GpuResources point to.
+#pragma once
+
+#include "communicator/engine.h"
+#include "exchange/mailbox.h"
+#include "operators/gpu_resources.h"
+
+namespace car {
+
+class GpuSetup : public GpuResources {
+ public:
+  enum class Nccl : uint8_t { kNone, kIfLoaded, kLoad };
+
+  /// Collective, with `device` current. Takes heaps and NCCL where all ranks can have them.
+  GpuSetup(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, Nccl wanted);
+
+  /// Collective. Gives the group the hierarchical route, if all its hosts can have heaps.
+  void connectHosts(Bootstrap& bootstrap, const Hosts& place);
+
+  /// Fails the communicator from the host, and ends its kernels' waits.
+  void stop(const std::string& reason) const;
+
+  /// Stops, shows the peers that this rank has left, and fails later replays.
+  void close() const;
+
+  /// Runs the kernels that `queue` launches, whatever else is queued or being captured.
+  void runNow(const std::function<void(Stream)>& queue) const;
+
+  /// Returns the GPU's name, and its link to the peers.
+  std::string hardware() const;
+
+  Mailbox mailbox;
+  size_t workspaceBytes = 0;
+
+ private:
+  std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap) const;
+  void makeLocalMemory(bool checkCalls);
+  /// Sizes the grids, and finds the kind of link.
+  void surveyGpus(Bootstrap& bootstrap);
+  void connectHeaps(Bootstrap& bootstrap, Transport transport);
+  /// Returns why the heaps cannot be in `memory`, or nothing.
+  std::string tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
+  void probeHeaps(Bootstrap& bootstrap);
+  void connectNccl(Bootstrap& bootstrap, Nccl wanted);
+  void fill(void* data, int byte, size_t bytes) const;
+  void synchronize() const;
+
+  std::string gpuName_;
+  bool sharesGpus_ = false;
+  std::shared_ptr<CUstream_st> stream_;
+  Mapping local_;
+  Mapping pinned_;
+  Heap heap_;
+};
+
+}  // namespace car

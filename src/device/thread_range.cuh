@@ -1,0 +1,44 @@
+// Where a thread is in a one-dimensional grid, and which vectors of a message it takes.
+#pragma once
+
+#include "device/limits.h"
+
+namespace car {
+
+__device__ inline uint32_t laneInWarp() {
+  return threadIdx.x % kWarp;
+}
+
+__device__ inline uint32_t threadInGrid() {
+  return (blockIdx.x * blockDim.x) + threadIdx.x;
+}
+
+__device__ inline uint32_t threadsInGrid() {
+  return gridDim.x * blockDim.x;
+}
+
+/// This index lies beyond any message, even when a message's size is added to it a few times.
+inline constexpr uint32_t kNowhere = 1U << 30;
+
+/// A thread takes the vector at `lead + offset`, and every `stride`-th after it. Threads that must
+/// synchronize on the way have the same `lead`, and loop while that is within the message.
+struct ThreadRange {
+  /// Gives each thread vectors of its own. The first `headerBlocks` blocks get none.
+  __device__ static ThreadRange flat(uint32_t headerBlocks = 0) {
+    const uint32_t skipped = headerBlocks * blockDim.x;
+    return {blockIdx.x < headerBlocks ? kNowhere : threadInGrid() - skipped, 0,
+            threadsInGrid() - skipped};
+  }
+
+  __device__ uint32_t at(int iteration) const { return lead + offset + (iteration * stride); }
+
+  __device__ ThreadRange after(int iterations) const {
+    return {lead + (iterations * stride), offset, stride};
+  }
+
+  uint32_t lead;
+  uint32_t offset;
+  uint32_t stride;
+};
+
+}  // namespace car

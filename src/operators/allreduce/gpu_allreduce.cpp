@@ -1,0 +1,108 @@
+#include "operators/allreduce/gpu_allreduce.h"
+
+#include "compute/cuda_compute.h"
+
+namespace car {
+namespace {
+
+constexpr size_t kMostPoisonedByBlock = 1024 * kMiB;
+
+// The peers read the input where it is, if they can reach it and `mayReadInPlace`.
+PeerInput peerInputOf(const GpuCall& on, const FusedTask& task, bool mayReadInPlace) {
+  const size_t offset =
+      reinterpret_cast<uintptr_t>(task.input) - on.resources.seenAt[on.group.rank];
+  if (offset >= HeapMap::kProducts && offset < HeapMap::kProducts + kChunkBytes) {
+    return on.inHeap(offset, false);
+  }
+  UserHeaps::Reachable reachable;
+  if (mayReadInPlace && task.bytes % kVectorBytes == 0) {
+    reachable = on.resources.neighbours->userHeaps.find(task.input, task.bytes);
+  }
+  if (!reachable) {
+    return on.inHeap(HeapMap::kStaging, true);
+  }
+  if (on.capturing) {
+    on.retain(reachable.owner);
+  }
+  PeerInput input{.staged = false, .seenAt = {}};
+  for (int rank = 0; rank < on.group.worldSize; ++rank) {
+    input.seenAt[rank] = reachable.addressFor(rank);
+  }
+  return input;
+}
+
+void allreduceFused(const GpuCall& on, const Allreduce& call) {
+  CudaCompute compute(on.stream);
+  const size_t bytes = bytesOf(call.spec);
+  // A separate kernel for the poison would break the chain of dependent launches.
+  const bool lastPoisonsAll = bytes <= kMostPoisonedByBlock && call.output.isFlat(kVectorBytes);
+  forEachChunk(call, kChunkBytes, compute, on.resources.scratch, [&](const Chunk& chunk) {
+    FusedCall fused = fusedCallOf(on, chunk, call.schedule.method, call.spec.codec);
+    if (FusedTask& task = fused.task; lastPoisonsAll) {
+      task.poisoned = call.output.data;
+      task.poisonedBytes = task.output + task.bytes == call.output.data + bytes ? bytes : 0;
+    }
+    queueSum(fused);
+  });
+  if (!lastPoisonsAll && bytes > kChunkBytes) {
+    on.poisonIfFailed(call.output);
+  }
+}
+
+// NCCL takes the message whole, since chunks would cost every rank speed for the sake of one whose
+// output is strided. That rank borrows a dense buffer for the length of the call.
+void allreduceInNccl(const GpuCall& on, const Allreduce& call, NcclExchange& exchange) {
+  const Scratch& scratch = on.resources.scratch;
+  const int64_t count = call.spec.count;
+  if (count == 0) {
+    return;
+  }
+  CudaCompute compute(on.stream);
+  const size_t bytes = count * elementBytes(call.spec.dtype);
+  Borrowed borrowed;
+  std::byte* result = call.output.data;
+  if (!call.output.isFlat()) {
+    borrowed = bytes > scratch.bytes ? on.memory.borrow(bytes) : nullptr;
+    result = borrowed ? borrowed.get() : scratch.data;
+  }
+  if (!call.input.isFlat()) {
+    compute.pack(call.input, 0, count, result);
+  }
+  exchange.allreduce(call.input.isFlat() ? call.input.data : result, result, call.spec);
+  if (!call.output.isFlat()) {
+    compute.unpack(result, call.output, 0, count);
+  }
+  addBias(call, compute, scratch);
+}
+
+}  // namespace
+
+FusedCall fusedCallOf(const GpuCall& on, const Chunk& chunk, Method method, Codec codec) {
+  const auto bytes = static_cast<uint32_t>(chunk.count * elementBytes(chunk.reduction.dtype));
+  const FusedTask task{on.signature,    chunk.input,  chunk.output, bytes,
+                       chunk.reduction, chunk.output, bytes};
+  FusedCall call{method, on.group, task, {}, {}, codec, on.stream};
+  if (const KernelRow& row = rowOf(method); row.readsInPlace) {
+    // In place, one-shot would overwrite what the peers are still reading.
+    const bool isSafe = row.algorithm == Algorithm::kTwoShot || task.input != task.output;
+    call.input = peerInputOf(on, task, isSafe);
+    call.staging = on.inHeap(HeapMap::kStaging, true);
+  }
+  return call;
+}
+
+void Allreduce::queueOnGpu(const GpuCall& on) const {
+  const auto poison = [&] { on.poisonIfFailed(output); };
+  if (schedule.route == Route::kHierarchical) {
+    on.overNccl(poison, [&](NcclExchange& exchange) { allreduceByHosts(on, *this, exchange); });
+  } else if (schedule.method == Method::kNcclAllreduce) {
+    on.overNccl(poison, [&](NcclExchange& exchange) { allreduceInNccl(on, *this, exchange); });
+  } else if (rowOf(schedule.method).isFused) {
+    allreduceFused(on, *this);
+  } else {
+    on.inSteps(poison,
+               [&](const Steps& steps) { allreduceInSteps(steps, *this, schedule.method); });
+  }
+}
+
+}  // namespace car

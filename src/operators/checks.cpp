@@ -1,0 +1,76 @@
+#include "operators/checks.h"
+
+#include <algorithm>
+
+#include "format/codec.h"
+
+namespace car {
+std::string shapeOf(std::span<const int64_t> sizes) {
+  std::string text;
+  for (const int64_t size : sizes) {
+    text += concat(text.empty() ? "" : ", ", size);
+  }
+  return "[" + text + "]";
+}
+
+Layout likeInput(const TensorView& view, const char* argument, const TensorView& input) {
+  if (view.dtype != input.dtype || !std::ranges::equal(view.sizes, input.sizes)) {
+    refuse(argument, " is ", name(view.dtype), " ", shapeOf(view.sizes),
+           "; it must be like input, ", name(input.dtype), " ", shapeOf(input.sizes));
+  }
+  return {view, argument};
+}
+
+void checkWritable(const Layout& tensor, const char* argument) {
+  if (tensor.repeatsElements()) {
+    refuse(argument,
+           " has elements that share memory, so it cannot hold the result; clone it first");
+  }
+}
+
+void checkCodec(DType dtype, Codec codec) {
+  if (codec > kCodecs.back()) {
+    refuse("codec is not a value of its enumeration");
+  }
+  if (codec != Codec::kNone && !isFloating(dtype)) {
+    refuse("codec '", name(codec), "' needs a floating dtype of 16 bits or more, and input is ",
+           name(dtype), "; convert it, or use codec='none'");
+  }
+}
+
+void checkReduction(DType dtype, ReduceOp op, Codec codec) {
+  if (op > ReduceOp::kMin) {
+    refuse("op is not a value of its enumeration");
+  }
+  if (dtype == DType::kByte) {
+    refuse("input is of bytes, which can only be moved");
+  }
+  checkCodec(dtype, codec);
+  if (codec != Codec::kNone && isExtremum(op)) {
+    refuse("codec '", name(codec), "' is for op 'sum' and 'avg', not '", name(op),
+           "'; use codec='none'");
+  }
+  if (op == ReduceOp::kAvg && !isFloating(dtype)) {
+    refuse("op 'avg' needs a floating dtype, and input is ", name(dtype),
+           "; convert it, or use op='sum'");
+  }
+}
+
+Elements checkedIntegers(const TensorView& view, const char* argument, bool anyShape) {
+  if (isFloating(view.dtype)) {
+    refuse(argument, " must be int32 or int64, not ", name(view.dtype));
+  }
+  if (!anyShape && view.sizes.size() != 1) {
+    refuse(argument, " must have one dimension, not shape ", shapeOf(view.sizes));
+  }
+  return Elements(Layout(view, argument));
+}
+
+void checkRank(int rank, const char* argument, Member self) {
+  if (rank < 0 || rank >= self.worldSize) {
+    refuse(argument, " must be a rank within the group, from 0 to ", self.worldSize - 1, ", not ",
+           rank);
+  }
+}
+
+}  // namespace car

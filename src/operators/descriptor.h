@@ -1,0 +1,40 @@
+// What an operator gives the communicator. The communicator knows nothing else about any operator.
+#pragma once
+
+#include <concepts>
+
+#include "operators/steps.h"
+
+namespace car {
+
+class ShmChannels;
+struct GpuCall;
+
+struct CallPlan {
+  /// All ranks must have the same signature. A send or a receive has none here, and takes no step.
+  Signature signature;
+  Route route;
+  /// The statistics and the log count these bytes.
+  size_t bytes;
+  /// A call that a CUDA graph cannot hold gives the reason for refusing a capture.
+  const char* whyNotCaptured = nullptr;
+};
+
+/// What a call on the CPU runs with.
+struct CpuCall : Steps {
+  ShmChannels& channels;
+  uint64_t refusals;
+};
+
+/// A descriptor is one call of an operator, whose arguments have been checked. Any of its methods
+/// may still refuse the call with std::invalid_argument, before it sends anything.
+template <class T>
+concept Descriptor = requires(T& call, const Topology& topology, CpuCall& cpu, GpuCall& gpu) {
+  // It comes first, and may remember its choices. They depend only on what all ranks share.
+  { call.plan(topology) } -> std::same_as<CallPlan>;
+  call.runOnCpu(cpu);
+  // A build without CUDA never calls this one, and needs no definition of it.
+  call.queueOnGpu(gpu);
+};
+
+}  // namespace car

@@ -1,0 +1,103 @@
+// What a lookup's kernels find out about their indices, and whom they tell.
+//
+// A bad index goes to this rank's host, and harms only its own rows. Indices that differ between
+// ranks, and shards that do not tile their table, fail the step.
+#pragma once
+
+#include "compute/launch.cuh"
+#include "device/header.cuh"
+#include "device/push.cuh"
+#include "format/hash.h"
+#include "operators/embedding/lookup_kernels.h"
+
+namespace car {
+
+/// Does nothing while the host has not read the last one.
+__device__ __noinline__ inline void reportBadIndex(const Group& group, BadIndex badIndex) {
+  Status& status = *group.status;
+  const uint64_t read = loadAcquire(&status.badIndicesRead);
+  if (atomicCAS(reinterpret_cast<unsigned long long*>(&group.state->badIndices), read, read + 1) !=
+      read) {
+    return;
+  }
+  constexpr int kWords = sizeof(BadIndex) / sizeof(uint64_t);
+  using Words = Run<uint64_t, kWords>;
+  const auto words = bitCast<Words>(badIndex);
+#pragma unroll
+  for (int word = 0; word < kWords; ++word) {
+    storeRelaxed(&reinterpret_cast<Words&>(status.badIndex)[word], words[word]);
+  }
+  storeRelease(&status.badIndices, read + 1);
+}
+
+/// One thread's. With the same indices, it is shown the same numbers on every rank.
+class IndexChecker {
+ public:
+  __device__ explicit IndexChecker(const Group& group) : group_(group) {}
+
+  __device__ void see(int64_t position, int64_t value) {
+    const uint32_t low =
+        (static_cast<uint32_t>(position) * 0x9e3779b9U) + static_cast<uint32_t>(value);
+    digest_ +=
+        mix(low ^ (static_cast<uint32_t>(value >> 32) * 0xc2b2ae35U), 0x85ebca6bU) * 0x2c1b3c6dU;
+  }
+
+  /// Only a thread's first counts, since each reads the host's memory.
+  __device__ void reportOnce(const BadIndex& badIndex) {
+    if (!reported_) {
+      reported_ = true;
+      reportBadIndex(group_, badIndex);
+    }
+  }
+
+  /// The whole warp calls these, for what it has seen since the last time.
+  __device__ uint32_t takeDigest() {
+    const uint32_t sum = __reduce_add_sync(~0U, digest_);
+    digest_ = 0;
+    return sum;
+  }
+
+  __device__ void addDigestTo(uint32_t* total) {
+    if (const uint32_t sum = takeDigest(); laneInWarp() == 0) {
+      atomicAdd(total, sum);
+    }
+  }
+
+  /// For a staged lookup, whose IndexChecksum waits in this rank's memory.
+  __device__ void addDigestTo(IndexChecksum* witness) {
+    addDigestTo(reinterpret_cast<uint32_t*>(&witness->digest));
+  }
+
+ private:
+  const Group& group_;
+  uint32_t digest_ = 0;
+  bool reported_ = false;
+};
+
+__device__ inline FillOutput poisonOf(const LookupCall& call, DType dtype) {
+  return {{call.output.data, static_cast<uint32_t>(call.output.bytes)}, dtype};
+}
+
+/// Pushes a block's IndexChecksum to the peers' blocks of the same number, runs `meanwhile`, and
+/// compares it with theirs. The block's first warp calls this after the header exchange, since
+/// different calls would be the better reason for a failure.
+template <class Meanwhile>
+__device__ __forceinline__ void exchangeChecksums(Step& step, const TilingChecksum& tiling,
+                                                  uint32_t digest, const Meanwhile& meanwhile) {
+  constexpr size_t kSetBytes = sizeof(IndexChecksum) * kMaxBlocks * kMaxPeers;
+  const PushSlots<kMaxPeers, HeapMap::kChecksums, kSetBytes> slots(step);
+  const Group& group = step.group();
+  const int peer = step.thread();
+  const uint32_t first = blockIdx.x * kMaxPeers;
+  if (step.isPeer(peer)) {
+    slots.send(true, group.heaps[peer], first + group.rank, {digest, tiling.term});
+  }
+  meanwhile();
+  const Vector theirs = step.isPeer(peer) ? slots.receive(peer, first + peer) : Vector{digest, 0};
+  if (theirs.low != digest) {
+    step.fail(Cause::kOtherIndices, peer);
+  }
+  checkTiling(step, tiling, theirs.high);
+}
+
+}  // namespace car

@@ -1,0 +1,171 @@
+// Bags as a streamed two-shot. A warp pools a frame of the sums into shared memory, and sends it
+// from there. When the frame comes back, the warp takes its means and rounds it. If the batch is
+// scattered, a slice is a rank's part of it, and the owner keeps what it has reduced.
+
+#include "algorithms/streamed.cuh"
+#include "operators/embedding/index_checks.cuh"
+#include "operators/embedding/pooling.cuh"
+
+namespace car {
+namespace {
+
+// Each warp has one.
+template <class Wire>
+struct alignas(kVectorBytes) Room {
+  float frame[Wire::kElements];
+  WarpPicks picks;
+};
+
+template <class Wire>
+class BagFrames {
+ public:
+  using Fragment = typename Wire::Fragment;
+
+  __device__ BagFrames(const Group& group, const BagTask& task, const BagChunk& chunk,
+                       const FramePartition& partition, uint32_t* digest)
+      : group_(group),
+        task_(task),
+        chunk_(chunk),
+        partition_(partition),
+        pool_(task),
+        checker_(group),
+        digest_(digest),
+        samples_(chunk.scatter ? task.batch / group.worldSize : 0) {}
+
+  __device__ static Reduction reduction() { return {DType::kFloat32, ReduceOp::kSum, {}}; }
+  __device__ bool scatters() const { return chunk_.scatter; }
+  __device__ static void prefetch(uint32_t /*frame*/) {}
+
+  __device__ __forceinline__ Fragment load(uint32_t frame) {
+    const Range range = rangeOf(frame);
+    forEachUnit(range, [&](const Unit& unit, bool active, float* place, int begin, int end) {
+      storeElements(place, pool_.sum<float>(unit, active, room().picks, checker_), begin, end);
+    });
+    checker_.addDigestTo(digest_);
+    return Wire::send(spanOf(buffer(), range), reduction(), 0);
+  }
+
+  __device__ __forceinline__ void storeResult(const Fragment& fragment, uint32_t frame) const {
+    finish(frame, [&](const LocalSpan& to) { Wire::deliver(fragment, to, reduction(), 0); });
+  }
+
+  __device__ __forceinline__ void storeSum(Wire& sum, uint32_t frame) const {
+    finish(frame, [&](const LocalSpan& to) { sum.storeFloats(to); });
+  }
+
+ private:
+  // In the elements of the whole batch's sums.
+  struct Range {
+    int64_t first;
+    int count;
+  };
+
+  __device__ Range rangeOf(uint32_t frame) const {
+    const uint32_t part = chunk_.scatter ? frame / partition_.slice : 0;
+    const int64_t inChunk = int64_t{frame - (part * partition_.slice)} * Wire::kElements;
+    return {(part * samples_ * task_.width) + chunk_.first + inChunk,
+            upTo<Wire::kElements>(chunk_.count - inChunk)};
+  }
+
+  __device__ static Room<Wire>& room() {
+    extern __shared__ Vector rooms[];  // NOLINT(readability-redundant-declaration)
+    return reinterpret_cast<Room<Wire>*>(rooms)[threadIdx.x / kWarp];
+  }
+
+  __device__ static float* buffer() { return room().frame; }
+
+  __device__ static LocalSpan spanOf(float* data, const Range& range) {
+    return {reinterpret_cast<std::byte*>(data), static_cast<uint32_t>(range.count * sizeof(float))};
+  }
+
+  // The whole warp calls `body(unit, whether there is one, its place in the buffer, which of its
+  // columns are in the range)`.
+  template <class Body>
+  __device__ __forceinline__ void forEachUnit(const Range& range, const Body& body) const {
+    const int64_t last = pool_.unitWith(range.first + range.count - 1);
+    __syncwarp();
+    for (int64_t first = pool_.unitWith(range.first); first <= last; first += kWarp) {
+      const bool active = first + laneInWarp() <= last;
+      const Unit unit = pool_.unitBySample(active ? first + laneInWarp() : last);
+      const auto at = static_cast<int>(pool_.firstElementOf(unit) - range.first);
+      body(unit, active, buffer() + at, -at, active ? min(unit.columns(), range.count - at) : 0);
+    }
+    __syncwarp();
+  }
+
+  // `write` puts the frame's sums where it is told to.
+  template <class Write>
+  __device__ __forceinline__ void finish(uint32_t frame, const Write& write) const {
+    const Range range = rangeOf(frame);
+    const int64_t firstSample = group_.rank * samples_;
+    const bool done = task_.mode == BagMode::kSum && task_.dtype == DType::kFloat32;
+    float* output =
+        reinterpret_cast<float*>(task_.output) + range.first - (firstSample * task_.width);
+    __syncwarp();
+    write(spanOf(done ? output : buffer(), range));
+    if (!done) {
+      forEachUnit(range, [&](const Unit& unit, bool /*active*/, float* place, int begin, int end) {
+        pool_.finish(unit, loadElements<kUnitColumns>(place, begin, end), begin, end, firstSample);
+      });
+    }
+  }
+
+  const Group& group_;
+  const BagTask& task_;
+  const BagChunk& chunk_;
+  const FramePartition& partition_;
+  Pool pool_;
+  IndexChecker checker_;
+  uint32_t* digest_;
+  /// In each rank's part of a scattered batch, or 0.
+  int64_t samples_;
+};
+
+template <class Wire>
+__global__ __launch_bounds__(kMaxThreads, 1) void streamedBagsKernel(
+    CAR_PARAMETER Group group, CAR_PARAMETER LookupCall call, CAR_PARAMETER BagChunk chunk,
+    CAR_PARAMETER FramePartition partition, CAR_PARAMETER BagTask task) {
+  __shared__ uint32_t digest;
+  digest = 0;
+  BagFrames<Wire> frames(group, task, chunk, partition, &digest);
+
+  pdlWait(group, call, chunk, partition);
+  Step step(group);
+  streamRounds<Wire>(step, call.signature, partition, frames, frames);
+  if (threadIdx.x < kWarp) {
+    exchangeChecksums(step, call.tiling, digest, [] {});
+  }
+  step.finish(poisonOf(call, task.dtype));
+}
+
+// As many as have room on every GPU, beside the tables and a codec's own shared memory.
+template <class Wire>
+constexpr uint32_t maxWarps() {
+  constexpr size_t kLeft = (97 * kKiB) - sizeof(SomeTables) - Wire::kSharedBytes;
+  return smaller<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxWarps);
+}
+
+}  // namespace
+
+int64_t BagChunk::limit(Codec codec, bool scatter, int worldSize) {
+  return visitWire<float>(codec, [&]<class Wire>(std::type_identity<Wire> /*type*/) {
+    constexpr int64_t kFrames = kChunkBytes / (Plain<float>::kVectors * kVectorBytes);
+    static_assert(Wire::kVectors <= Plain<float>::kVectors);
+    return kFrames / (scatter ? worldSize : 1) * Wire::kElements;
+  });
+}
+
+void streamedBags(const Group& group, const LookupCall& call, const BagTask& task,
+                  const BagChunk& chunk, Codec codec, Stream stream) {
+  visitWire<float>(codec, [&]<class Wire>(std::type_identity<Wire> /*type*/) {
+    const auto frames = static_cast<uint32_t>(divideUp<int64_t>(chunk.count, Wire::kElements));
+    const FramePartition partition = FramePartition::of<Wire>(
+        group, frames * (chunk.scatter ? group.worldSize : 1), maxWarps<Wire>());
+    Launch how = partition.launch(group, stream);
+    how.sharedBytes = partition.warps * sizeof(Room<Wire>);
+    launch<streamedBagsKernel<Wire>, kForGroupsWithHeaps, maxWarps<Wire>() * sizeof(Room<Wire>)>(
+        how, group, call, chunk, partition, task);
+  });
+}
+
+}  // namespace car

@@ -1,0 +1,91 @@
+// GEMMs on a GPU, by cuBLASLt.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "link/blas_api.h"
+#include "operators/linear/linear.h"
+
+namespace car {
+
+/// Remembers cuBLASLt's choice of kernel for each form of product. Used with its GPU current.
+class Gemms {
+ public:
+  struct Operand {
+    int64_t rows;
+    /// The distance between its rows, or between its columns.
+    int64_t leading;
+    bool byColumn;
+    uint32_t alignment;
+
+    auto operator<=>(const Operand&) const = default;
+  };
+
+  /// All that the choice depends on.
+  struct Form {
+    int operandType;
+    DType productType;
+    bool scalesRows;
+    int64_t columns;
+    Operand input;
+    Operand weight;
+    uint32_t productAlignment;
+    /// 0 stands for all.
+    int multiprocessors;
+
+    auto operator<=>(const Form&) const = default;
+  };
+
+  struct Plan;
+
+  /// A GEMM that can no longer be refused.
+  struct Ready {
+    /// Null if the operands have no elements.
+    std::shared_ptr<Plan> plan;
+    const void* input;
+    const void* weight;
+    const void* inputScale;
+    const void* weightScale;
+    std::byte* product;
+    size_t bytes;
+  };
+
+  Gemms(int gpu, std::byte* workspace, size_t workspaceBytes)
+      : gpu_(gpu), workspace_(workspace), workspaceBytes_(workspaceBytes) {}
+
+  /// Throws std::invalid_argument if this GPU has no kernel for it.
+  std::shared_ptr<Plan> planFor(const Form& form);
+
+  void run(const Ready& gemm, Stream stream) const;
+
+ private:
+  std::shared_ptr<Plan> makePlan(const Form& form);
+  bool choose(Plan& plan, blas::Object preference, int multiprocessors) const;
+
+  int gpu_;
+  std::byte* workspace_;
+  size_t workspaceBytes_;
+  /// Found at first use.
+  blas::Object handle_ = nullptr;
+  std::map<Form, std::shared_ptr<Plan>> plans_;
+};
+
+/// One call's product, from which it cuts ranges of rows. It keeps any copies of the scales.
+class Product {
+ public:
+  Product(Gemms& gemms, const GemmTask& task, const MemoryAccess& memory, Stream stream);
+
+  /// `first` is a multiple of 4. Throws std::invalid_argument for what cuBLASLt cannot take.
+  Gemms::Ready rows(int64_t first, int64_t count, std::byte* to, int multiprocessors) const;
+
+ private:
+  Gemms& gemms_;
+  const GemmTask& task_;
+  bool scalesRows_ = false;
+  Borrowed copies_[2];
+  const std::byte* inputScale_ = nullptr;
+  const std::byte* weightScale_ = nullptr;
+};
+
+}  // namespace car

@@ -1,0 +1,121 @@
+#include "compute/cuda_compute.h"
+#include "operators/allreduce/gpu_allreduce.h"
+#include "operators/checks.h"
+#include "operators/norm/norm.h"
+#include "operators/norm/norm_kernels.h"
+
+namespace car {
+namespace {
+
+// Whether they are dense with the row changing fastest.
+bool isByColumn(const Layout& scales, int64_t rows) {
+  return scales.dims == 2 && scales.sizes[1] == rows && scales.strides[0] == rows &&
+         scales.strides[1] == 1 && reinterpret_cast<uintptr_t>(scales.data) % sizeof(float) == 0;
+}
+
+// A kernel writes its results while it still reads its inputs, and moves whole vectors.
+void checkOutputs(const NormedAllreduce& call) {
+  const NormTask& task = call.task;
+  const auto check = [&](const void* data, size_t bytes, size_t alignment, const char* argument) {
+    if (bytes > 0 && reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+      refuse(argument, " must be aligned to ", alignment, " bytes on a GPU");
+    }
+    for (const auto* read : {&call.sum.input, call.sum.bias ? &*call.sum.bias : nullptr,
+                             task.staticScale ? &*task.staticScale : nullptr}) {
+      if (read != nullptr && read->overlaps(data, bytes)) {
+        refuse(argument, " overlaps input, bias or scale; on a GPU, pass separate tensors");
+      }
+    }
+  };
+  if (!task.sums.isFlat(kVectorBytes)) {
+    refuse("residual_out must be aligned to ", kVectorBytes, " bytes on a GPU");
+  }
+  const auto& scales = task.scales;
+  if (!scales) {
+    check(task.normed, task.sums.count * elementBytes(task.sums.dtype), kVectorBytes, "normed");
+    return;
+  }
+  if (!scales->isFlat() && !isByColumn(*scales, task.sums.count / task.weight.count)) {
+    refuse("scales must be dense on a GPU, by row or by column");
+  }
+  check(task.codes, task.sums.count, kVectorBytes, "codes");
+  check(scales->data, scales->count * sizeof(float), sizeof(float), "scales");
+}
+
+// `copies` keeps any inputs that had to be copied.
+FlatNorm flatten(const NormTask& task, const GpuCall& on, std::array<Borrowed, 3>& copies) {
+  CudaCompute compute(on.stream);
+  auto flat = [&, used = 0](const Layout& tensor, size_t alignment) mutable {
+    return (copies.at(used++) = flattened(tensor, compute, on.memory, alignment)).get();
+  };
+  FlatNorm norm{};
+  norm.dtype = task.sums.dtype;
+  norm.otherWeight = task.weight.dtype != task.sums.dtype;
+  norm.width = task.weight.count;
+  norm.rows = norm.width > 0 ? task.sums.count / norm.width : 0;
+  norm.inFloat32 = NormConstants<float>::of(norm.width, task.eps, task.weightOffset);
+  norm.inFloat64 = NormConstants<double>::of(norm.width, task.eps, task.weightOffset);
+  norm.residual = task.residual ? flat(*task.residual, kVectorBytes) : nullptr;
+  norm.weight = flat(task.weight, kVectorBytes);
+  norm.sums = task.sums.data;
+  norm.normed = task.normed;
+  if (const auto& scales = task.scales) {
+    const int64_t blocks = norm.width / task.blockSize;
+    const bool byRow = scales->isFlat();
+    norm.codes = task.codes;
+    norm.blockSize = task.blockSize;
+    norm.scales = reinterpret_cast<float*>(scales->data);
+    norm.scaleRowStride = byRow ? blocks : 1;
+    norm.scaleBlockStride = byRow ? 1 : norm.rows;
+  }
+  if (const auto& given = task.staticScale) {
+    // One of many in a tensor is common, and needs no copy.
+    norm.staticScale = reinterpret_cast<const float*>(flat(*given, 1));
+  }
+  return norm;
+}
+
+void fuse(const GpuCall& on, const Allreduce& sum, const FlatNorm& norm, Method method) {
+  CudaCompute compute(on.stream);
+  // The result area holds a slice, which is half a chunk between two ranks.
+  const auto most =
+      static_cast<int64_t>(kChunkBytes / elementBytes(norm.dtype)) / norm.width / 2 * 2;
+  for (int64_t first = 0; first < norm.rows; first += most) {
+    const FlatNorm part = norm.part(first, std::min(most, norm.rows - first));
+    const Chunk chunk =
+        openChunk(sum, first * norm.width, part.rows * norm.width, compute, on.resources.scratch);
+    fusedNorm(fusedCallOf(on, chunk, method), part,
+              first + most >= norm.rows ? NormOutputs::of(norm) : NormOutputs{});
+  }
+}
+
+}  // namespace
+
+FlatNorm FlatNorm::part(int64_t first, int64_t count) const {
+  const auto advance = [](auto*& pointer, size_t by) { pointer += pointer != nullptr ? by : 0; };
+  const size_t bytes = first * width * elementBytes(dtype);
+  FlatNorm made = *this;
+  made.rows = count;
+  advance(made.residual, bytes);
+  advance(made.sums, bytes);
+  advance(made.normed, bytes);
+  advance(made.codes, first * width);
+  advance(made.scales, staticScale != nullptr ? 0 : first * scaleRowStride);
+  return made;
+}
+
+void NormedAllreduce::queueOnGpu(const GpuCall& on) const {
+  checkOutputs(*this);
+  std::array<Borrowed, 3> copies;
+  const FlatNorm norm = flatten(task, on, copies);
+  const Method method = sum.schedule.method;
+  if (rowOf(method).isFused && method != Method::kStreamedTwoShot && canFuse(on.group, norm)) {
+    // The pulled one-shot takes only elementwise epilogues.
+    fuse(on, sum, norm, method == Method::kPullOneShot ? Method::kPullTwoShot : method);
+  } else {
+    sum.queueOnGpu(on);
+    normalizeOnGpu(norm, &on.group.state->failed, on.stream);
+  }
+}
+
+}  // namespace car

@@ -1,0 +1,69 @@
+// The norm's kernels on a GPU: a step of its own, and the fused form, which has the same bits.
+#pragma once
+
+#include "algorithms/fused_call.h"
+#include "format/norm.h"
+
+namespace car {
+
+/// A NormTask whose tensors are all dense, and aligned to a vector. Those that it lacks are null.
+struct FlatNorm {
+  /// Its `count` rows from `first` on.
+  FlatNorm part(int64_t first, int64_t count) const;
+
+  /// Whether one scale serves a whole row, and has to be found.
+  CAR_INLINE bool scalesRows() const { return staticScale == nullptr && blockSize == width; }
+
+  template <class A>
+  CAR_INLINE const NormConstants<A>& constants() const {
+    if constexpr (std::is_same_v<A, float>) {
+      return inFloat32;
+    } else {
+      return inFloat64;
+    }
+  }
+
+  DType dtype;
+  /// Whether the weight is float32, and `dtype` is not.
+  bool otherWeight;
+  int64_t rows;
+  int64_t width;
+  NormConstants<float> inFloat32;
+  NormConstants<double> inFloat64;
+  const std::byte* residual;
+  const std::byte* weight;
+  std::byte* sums;
+  std::byte* normed;
+
+  uint8_t* codes;
+  int64_t blockSize;
+  const float* staticScale;
+  float* scales;
+  int64_t scaleRowStride;
+  int64_t scaleBlockStride;
+};
+
+/// NaN in the sums spreads to all outputs but a static scale's copy, which gets it if `failed` is
+/// not 0.
+void normalizeOnGpu(const FlatNorm& norm, const uint64_t* failed, Stream stream);
+
+/// Whole words of memory.
+struct NormOutputs {
+  struct Range {
+    void* data;
+    size_t bytes;
+  };
+
+  static NormOutputs of(const FlatNorm& norm);
+
+  Range ranges[3];
+};
+
+/// It depends only on what all ranks share.
+bool canFuse(const Group& group, const FlatNorm& norm);
+
+/// Queues `sum`, the allreduce of the rows of `norm`, in one kernel with their norm. Its method is
+/// a push, or the pulled two-shot. A failure fills `poisoned`.
+void fusedNorm(const FusedCall& sum, const FlatNorm& norm, const NormOutputs& poisoned);
+
+}  // namespace car

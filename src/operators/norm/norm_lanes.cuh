@@ -1,0 +1,109 @@
+// A norm's arithmetic on the neighbouring elements that one thread holds.
+#pragma once
+
+#include "compute/launch.cuh"
+#include "compute/vector.cuh"
+#include "format/norm.h"
+#include "operators/norm/norm_kernels.h"
+
+namespace car {
+
+struct Sum {
+  template <class A>
+  __device__ A operator()(A left, A right) const {
+    return left + right;
+  }
+};
+
+/// Of magnitudes. A NaN is the largest.
+struct Largest {
+  __device__ float operator()(float left, float right) const {
+    return bitCast<float>(max(bitCast<uint32_t>(left), bitCast<uint32_t>(right)));
+  }
+};
+
+/// In the order of format/norm.h.
+template <class A, int kCount, class Combine>
+__device__ __forceinline__ A inPairs(Packed<A, kCount> values, const Combine& combine) {
+#pragma unroll
+  for (int distance = 1; distance < kCount; distance *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2 * distance) {
+      values[i] = combine(values[i], values[i + distance]);
+    }
+  }
+  return values[0];
+}
+
+/// The same over each `threads` neighbours, a power of two. The whole warp calls.
+template <class A, class Combine>
+__device__ __forceinline__ A acrossWarp(A value, const Combine& combine, int threads = kWarp) {
+  for (int distance = 1; distance < threads; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(~0U, value, distance));
+  }
+  return value;
+}
+
+/// `acrossWarp` of all the values at once, in far fewer shuffles. A thread gets the result whose
+/// number is its lane's modulo kCount, a power of two.
+template <int kCount, class Combine>
+__device__ __forceinline__ float eachAcrossWarp(Packed<float, kCount> values,
+                                                const Combine& combine) {
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const bool upper = (laneInWarp() & distance) != 0;
+#pragma unroll
+    for (int n = 0; n < kCount; n += 2 * distance) {
+      const float first = values[n];
+      const float second = values[(n + distance) % kCount];
+      values[n] =
+          combine(upper ? second : first, __shfl_xor_sync(~0U, upper ? first : second, distance));
+    }
+  }
+  return values[0];
+}
+
+template <class A, int kLanes>
+__device__ __forceinline__ A sumOfSquares(const Packed<A, kLanes>& sums) {
+  return inPairs(generate<kLanes>([&](int i) { return sums[i] * sums[i]; }), Sum{});
+}
+
+template <class A, class W, int kLanes>
+__device__ __forceinline__ auto gainsOf(const Packed<W, kLanes>& weight, A offset) {
+  const auto values = widened(weight);
+  return generate<kLanes>([&](int i) { return static_cast<A>(values[i]) + offset; });
+}
+
+/// Before any rounding.
+template <class A, int kLanes>
+__device__ __forceinline__ auto normalized(const Packed<A, kLanes>& sums, A inverse,
+                                           const Packed<A, kLanes>& gains) {
+  return generate<kLanes>([&](int i) { return sums[i] * inverse * gains[i]; });
+}
+
+template <class A, int kLanes>
+__device__ __forceinline__ float largestMagnitude(const Packed<A, kLanes>& values) {
+  const auto magnitude = [&](int i) {
+    return bitCast<float>(bitCast<uint32_t>(static_cast<float>(values[i])) & 0x7fffffffU);
+  };
+  return inPairs(generate<kLanes>(magnitude), Largest{});
+}
+
+template <class A, int kLanes>
+__device__ __forceinline__ Packed<uint8_t, kLanes> float8CodesOf(const Packed<A, kLanes>& values,
+                                                                 float factor) {
+  const auto at = [&](int i) { return static_cast<float>(values[i]); };
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kLanes % 4 == 0) {
+    const auto pair = [&](int i) -> uint32_t {
+      return __nv_cvt_float2_to_fp8x2({at(i) * factor, at(i + 1) * factor}, __NV_SATFINITE,
+                                      __NV_E4M3);
+    };
+    return bitCast<Packed<uint8_t, kLanes>>(
+        generate<kLanes / 4>([&](int i) { return pair(4 * i) | pair((4 * i) + 2) << 16; }));
+  }
+#endif
+  return generate<kLanes>([&](int i) { return float8CodeOf(at(i), factor); });
+}
+
+}  // namespace car

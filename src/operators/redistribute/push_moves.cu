@@ -1,0 +1,201 @@
+// Small parts are pushed: one crossing of the link, and no barrier.
+//
+// 1. Each rank writes each peer's part to its slot in that peer's heap.
+// 2. It polls its own heap's slots for the peers' parts, and stores or reduces them.
+//
+// A move keeps every bit, but a word of all ones cannot be pushed. It travels without its top bit,
+// and a vector with a word like that has its top bits follow in a second slot.
+
+#include "algorithms/push.cuh"
+#include "operators/redistribute/moves.cuh"
+
+namespace car {
+namespace {
+
+__device__ bool isAmbiguous(Vector pushed) {
+  return pushed.low == kEmpty >> 1 || pushed.high == kEmpty >> 1;
+}
+
+__device__ __noinline__ Vector loadAnywhere(const PitchedSpan& span, uint32_t index) {
+  return loadFrom(span, index);
+}
+
+__device__ __noinline__ void storeAnywhere(const PitchedSpan& span, uint32_t index, Vector value) {
+  storeTo(span, index, value);
+}
+
+__device__ bool isInFirstRow(const PitchedSpan& span, uint32_t index) {
+  return index < min(span.alignedVectors, span.rowVectors);
+}
+
+// As `loadFrom` and `storeTo`, with all but the usual case out of the way.
+
+__device__ __forceinline__ Vector loadPart(const PitchedSpan& span, uint32_t index) {
+  if (!isInFirstRow(span, index)) [[unlikely]] {
+    return loadAnywhere(span, index);
+  }
+  return loadNowIf(true, reinterpret_cast<const Vector*>(span.data) + index);
+}
+
+__device__ __forceinline__ void storePart(const PitchedSpan& span, uint32_t index, Vector value) {
+  const bool isNear = isInFirstRow(span, index);
+  storeNowIf(isNear, reinterpret_cast<Vector*>(span.data) + index, value);
+  if (!isNear) [[unlikely]] {
+    storeAnywhere(span, index, value);
+  }
+}
+
+template <class T>
+struct MoveReducer {
+  using Element = T;
+
+  __device__ Vector prefetch(uint32_t /*index*/) const { return {}; }
+
+  template <int kCapacity>
+  __device__ __forceinline__ Vector reduce(const Vector (&values)[kCapacity], int sources,
+                                           Vector /*prefetched*/, uint32_t /*index*/) const {
+    return reduceVectors<T>(values, sources, {reduction.dtype, reduction.op, {}}, 0);
+  }
+
+  const Reduction& reduction;
+};
+
+// A vector of the part for a rank, or from it.
+struct Item {
+  int rank;
+  uint32_t index;
+};
+
+// Latency decides, so a thread has one rank's vector and not every rank's. A warp has one rank.
+struct Items {
+  static Items of(const MoveTask& task, int parts) {
+    const auto each = roundUp<uint32_t>(larger(task.longest, 1U), kWarp);
+    return {each, each * parts, divideUp(uint64_t{1} << 40, uint64_t{each})};
+  }
+
+  __device__ Item at(const Group& group, uint32_t number) const {
+    const auto peerIndex = static_cast<uint32_t>(number * inverse >> 40);
+    return {group.peerAt(static_cast<int>(peerIndex)), number - (peerIndex * inPart)};
+  }
+
+  uint32_t inPart;
+  uint32_t count;
+  /// Of `inPart`, and exact for all parts that are pushed. A division would delay the first load.
+  uint64_t inverse;
+};
+
+__device__ __forceinline__ Vector loadToSend(const Group& group, const MoveTask& task, Item item) {
+  return loadPart(item.rank == group.rank ? task.own : task.sent[item.rank], item.index);
+}
+
+template <class T, int kCapacity>
+class Pusher {
+ public:
+  __device__ Pusher(Step& step, const Group& group, const MoveTask& task)
+      : step_(step), group_(group), task_(task) {}
+
+  __device__ __forceinline__ void send(Item item, Vector value) const {
+    const bool stays = item.rank == group_.rank;
+    const Vector pushed = neverEmpty(value);
+    const bool goes = !stays && item.index < task_.sent[item.rank].vectors();
+    std::byte* heap = group_.heaps[item.rank];
+    slots_.send(goes, heap, slot(group_.rank, item.index), pushed);
+    if constexpr (!kReduces<T>) {
+      slots_.send(goes && isAmbiguous(pushed), heap, slot(kCapacity + group_.rank, item.index),
+                  {value.low >> 63, value.high >> 63});
+      if (stays) {
+        storePart(task_.kept, item.index, value);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void reduce(uint32_t index) const {
+    Batch<1> sum{{index}, {neverEmpty(loadPart(task_.own, index))}};
+    reducePushed<kCapacity>(step_, task_.kept.vectors(), MoveReducer<T>{task_.reduction}, sum,
+                            [&](int /*k*/, int sender) { return slots_.own(slot(sender, index)); });
+    storePart(task_.kept, index, sum.value[0]);
+  }
+
+  __device__ __forceinline__ void receive(Item item) const {
+    const PitchedSpan& part = task_.received[item.rank];
+    if (item.index >= part.vectors()) {
+      return;
+    }
+    step_.stall(Point::kRead);
+    Vector value = slots_.receive(item.rank, slot(item.rank, item.index));
+    pdlLaunchDependents();
+    if (isAmbiguous(value)) [[unlikely]] {
+      const Vector tops = slots_.receive(item.rank, slot(kCapacity + item.rank, item.index));
+      value.low |= tops.low << 63;
+      value.high |= tops.high << 63;
+    }
+    storePart(part, item.index, value);
+  }
+
+ private:
+  static constexpr uint32_t kSlotVectors = HeapMap::sliceSlotBytes(kCapacity) / kVectorBytes;
+
+  __device__ static uint32_t slot(uint32_t number, uint32_t index) {
+    return (number * kSlotVectors) + index;
+  }
+
+  Step& step_;
+  PushSlots<kCapacity> slots_{step_};
+  const Group& group_;
+  const MoveTask& task_;
+};
+
+template <class T, int kCapacity>
+__global__ __launch_bounds__(kMaxThreads, 2) void pushMovesKernel(CAR_PARAMETER Group group,
+                                                                  CAR_PARAMETER MoveTask task,
+                                                                  CAR_PARAMETER Items items) {
+  const ThreadRange start = ThreadRange::flat(1);
+  Item item = items.at(group, min(start.lead, items.count - 1));
+  pdlWait(group, task, items);
+  // Only block 0 is sure to hear from every peer, so it must not admit the next kernel before that.
+  if (blockIdx.x == 0) {
+    Step step(group);
+    HeaderExchange(step, task.signature).exchange();
+    step.finish(PoisonParts{task});
+    return;
+  }
+  // Before the step, so that the loads of both overlap.
+  Vector value = loadToSend(group, task, item);
+  Step step(group);
+  const Pusher<T, kCapacity> pusher(step, group, task);
+  step.stall(Point::kSend);
+#pragma unroll 1
+  for (ThreadRange range = start; range.lead < items.count;) {
+    pusher.send(item, value);
+    if (range = range.after(1); range.lead < items.count) {
+      item = items.at(group, range.lead);
+      value = loadToSend(group, task, item);
+    }
+  }
+  const uint32_t end = kReduces<T> ? task.longest : items.count;
+#pragma unroll 1
+  for (ThreadRange range = start; range.lead < end; range = range.after(1)) {
+    if constexpr (kReduces<T>) {
+      pusher.reduce(range.lead);
+    } else {
+      pusher.receive(items.at(group, range.lead));
+    }
+  }
+  step.finish(PoisonParts{task});
+}
+
+}  // namespace
+
+void pushMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream) {
+  const Items items = Items::of(task, group.worldSize - (spec.reduces() ? 1 : 0));
+  const Launch grid = spreadLaunch(group, items.count, stream, 1);
+  withCapacity(group.worldSize, [&]<int kCapacity>() {
+    static_assert(partPushLimit((kCapacity / 2) + 1) <= HeapMap::sliceSlotBytes(kCapacity));
+    const auto of = [&]<class T>(T /*type*/) {
+      launch<pushMovesKernel<T, kCapacity>, kCapacity>(grid, group, task, items);
+    };
+    spec.reduces() ? visitFloating(spec.dtype, of) : of(Copied{});
+  });
+}
+
+}  // namespace car

@@ -1,0 +1,34 @@
+// What set-up found out about a group. It is the same on all ranks, so plans may depend on it.
+#pragma once
+
+#include <string>
+
+#include "car/communicator.h"
+#include "device/limits.h"
+
+namespace car {
+
+struct Topology {
+  int worldSize = 1;
+  DeviceType device = DeviceType::kCpu;
+  bool deterministic = false;
+  std::optional<size_t> maxBytes{};
+  /// Whether a GPU group's heaps are in pinned host memory, for want of peer memory.
+  bool heapsOnHost = false;
+  /// Why a GPU group lacks each. Empty if it has it.
+  std::string whyNoPeerMemory{};
+  std::string whyNoNccl{};
+  /// How many share each host's heaps, if the group has the hierarchical route. Else 0.
+  int ranksOnHost = 0;
+  bool peersOverPcie = false;
+  std::string hardware{};
+  /// Empty unless one was given for this hardware.
+  Tuning tuning{};
+
+  bool hasHeaps() const { return whyNoPeerMemory.empty() || heapsOnHost; }
+
+  /// Whether no call runs a kernel over the heaps, or NCCL.
+  bool isLocal() const { return device == DeviceType::kCpu || worldSize == 1; }
+};
+
+}  // namespace car
