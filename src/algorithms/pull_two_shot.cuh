@@ -49,7 +49,7 @@ __device__ __forceinline__ void stageSlices(const Group& group, const FusedTask&
 template <int kCapacity, Epilogue E>
 __device__ __forceinline__ void gatherResults(Step& step, const FusedTask& task, E& epilogue) {
   constexpr bool kAhead = !E::kIsElementwise && kCapacity <= 4;
-  constexpr int kPlaces = larger(fitted::kLoadsInFlight / kCapacity / (kAhead ? 2 : 1), 1);
+  constexpr int kPlaces = std::max(fitted::kLoadsInFlight / kCapacity / (kAhead ? 2 : 1), 1);
   using Results = ForeignVectors<kCapacity, kPlaces>;
   const auto load = [&](const ThreadRange& range) {
     Results results(task, range, [&](const InSlice& at) {

@@ -30,7 +30,7 @@ namespace car {
 struct FramePartition {
   template <class Wire>
   static FramePartition of(const Group& group, uint32_t frames, uint32_t maxWarps = kMaxWarps) {
-    const uint32_t slice = larger(divideUp<uint32_t>(frames, group.worldSize), 1U);
+    const uint32_t slice = std::max(divideUp<uint32_t>(frames, group.worldSize), 1U);
     const uint32_t part =
         divideUp(slice, partsFor(group, size_t{frames} * Wire::kVectors * kVectorBytes));
     const uint32_t parts = divideUp(slice, part);
@@ -49,7 +49,7 @@ struct FramePartition {
   /// one part already keeps both directions busy.
   static uint32_t partsFor(const Group& group, size_t bytes) {
     const double best = std::sqrt(static_cast<double>(bytes) / fitted::kBytesForOnePart);
-    return group.heapsOnHost ? larger(static_cast<uint32_t>(std::lround(best)), 1U) : 1;
+    return group.heapsOnHost ? std::max(static_cast<uint32_t>(std::lround(best)), 1U) : 1;
   }
 
   Launch launch(const Group& group, Stream stream) const {

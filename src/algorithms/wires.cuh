@@ -52,7 +52,7 @@ class Plain {
   static constexpr int kElements = kVectors * Partial<T>::kLanes;
   static constexpr size_t kLeastElementBytes = sizeof(T);
   static constexpr size_t kSharedBytes = 0;
-  using Fragment = Run<Vector, kEach>;
+  using Fragment = std::array<Vector, kEach>;
 
   __device__ static Fragment send(const LocalSpan& input, const Reduction& /*reduction*/,
                                   uint32_t frame) {
@@ -93,7 +93,7 @@ class Plain {
   }
 
  private:
-  Run<Partial<T>, kEach> partials_{};
+  std::array<Partial<T>, kEach> partials_{};
 };
 
 /// Calls `visitor(std::type_identity<Wire>{})` with the wire of a codec, or with Plain<T> for none.

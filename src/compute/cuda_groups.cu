@@ -42,7 +42,7 @@ __global__ __launch_bounds__(kThreads) void sortTilesKernel(Numbers indices, int
   for (int k = 0; k < kInThread; ++k) {
     places[k] = (threadIdx.x * kInThread) + k;
     const int64_t index = first + places[k] < indices.count ? indices[first + places[k]] : -1;
-    keys[k] = smaller<uint64_t>(index, tableRows);
+    keys[k] = std::min<uint64_t>(index, tableRows);
   }
   Sort(storage).SortBlockedToStriped(keys, places, 0, bits);
 #pragma unroll

@@ -33,7 +33,7 @@ class CodedFrames {
                 "a thread takes one block");
 
   /// A thread's share of a frame's codes: vector `lane + 32 * k` is at k.
-  using Fragment = Run<Vector, divideUp(kVectors, kWarp)>;
+  using Fragment = std::array<Vector, divideUp(kVectors, kWarp)>;
 
   __device__ static Fragment encode(const LocalSpan& input, DType dtype, uint32_t frame) {
     Floats<> values;
@@ -44,7 +44,8 @@ class CodedFrames {
 #pragma unroll
       for (int done = 0; done < kInBlock; done += kAtOnce) {
         const uint32_t first = (((frame * kWarp) + laneInWarp()) * kInBlock) + done;
-        const auto elements = bitCast<Run<T, kAtOnce * kLanes>>(input.loadRun<kAtOnce>(first, 1));
+        const auto elements =
+            std::bit_cast<std::array<T, kAtOnce * kLanes>>(input.loadRun<kAtOnce>(first, 1));
 #pragma unroll
         for (int i = 0; i < kAtOnce * kLanes; ++i) {
           values[(done * kLanes) + i] = static_cast<float>(widen(elements[i]));
@@ -98,7 +99,7 @@ class CodedFrames {
     /// As they are, to a frame of `A`.
     __device__ void store(const LocalSpan& frame) const {
       constexpr int kInBlock = sizeof(sums_) / kVectorBytes;
-      const auto vectors = bitCast<Run<Vector, kInBlock>>(sums_);
+      const auto vectors = std::bit_cast<std::array<Vector, kInBlock>>(sums_);
 #pragma unroll
       for (int k = 0; k < kInBlock; ++k) {
         if (const uint32_t i = (laneInWarp() * kInBlock) + k; i < frame.vectors()) {
@@ -116,7 +117,7 @@ class CodedFrames {
       }
     }
 
-    Run<A, kBlockElements> sums_;
+    std::array<A, kBlockElements> sums_;
   };
 
  private:

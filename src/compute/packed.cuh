@@ -16,7 +16,8 @@ inline constexpr bool kInPairs = sizeof(T) == 2 && kLanes % 2 == 0;
 /// As one access moves them. Where they are in pairs, each index has a pair.
 template <class T, int kLanes>
 struct alignas(std::gcd(sizeof(T) * kLanes, kVectorBytes)) Packed
-    : std::conditional_t<kInPairs<T, kLanes>, Run<uint32_t, (kLanes + 1) / 2>, Run<T, kLanes>> {};
+    : std::conditional_t<kInPairs<T, kLanes>, std::array<uint32_t, (kLanes + 1) / 2>,
+                         std::array<T, kLanes>> {};
 
 template <int kCount, class Make>
 __device__ __forceinline__ auto generate(const Make& make) {
@@ -28,6 +29,14 @@ __device__ __forceinline__ auto generate(const Make& make) {
   return made;
 }
 
+/// std::bit_cast refuses CUDA's pairs of halves, although they are nothing but their bits.
+template <class To, class From>
+__device__ __forceinline__ To pairCast(const From& from) {
+  To to;
+  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(uint32_t));
+  return to;
+}
+
 template <class T>
 using PairOf = std::conditional_t<std::is_same_v<T, Float16>, __half2, __nv_bfloat162>;
 
@@ -37,9 +46,9 @@ __device__ __forceinline__ Packed<Accumulator<T>, kLanes> widened(const Packed<T
     return generate<kLanes>([&](int i) {
       const uint32_t word = values[i / 2];
       if constexpr (std::is_same_v<T, BFloat16>) {
-        return bitCast<float>(i % 2 == 0 ? word << 16 : word & 0xffff0000U);
+        return std::bit_cast<float>(i % 2 == 0 ? word << 16 : word & 0xffff0000U);
       } else {
-        const auto pair = bitCast<__half2>(word);
+        const auto pair = pairCast<__half2>(word);
         return i % 2 == 0 ? __low2float(pair) : __high2float(pair);
       }
     });
@@ -52,12 +61,12 @@ template <class T, int kLanes>
 __device__ __forceinline__ Packed<T, kLanes> narrowed(
     const Packed<Accumulator<T>, kLanes>& values) {
   if constexpr (kInPairs<T, kLanes>) {
-    return bitCast<Packed<T, kLanes>>(generate<kLanes / 2>([&](int i) {
+    return std::bit_cast<Packed<T, kLanes>>(generate<kLanes / 2>([&](int i) {
       const float2 pair{values[2 * i], values[(2 * i) + 1]};
       if constexpr (std::is_same_v<T, BFloat16>) {
-        return bitCast<uint32_t>(__float22bfloat162_rn(pair));
+        return pairCast<uint32_t>(__float22bfloat162_rn(pair));
       } else {
-        return bitCast<uint32_t>(__float22half2_rn(pair));
+        return pairCast<uint32_t>(__float22half2_rn(pair));
       }
     }));
   } else {
@@ -71,8 +80,9 @@ template <class T, int kLanes>
 __device__ __forceinline__ Packed<T, kLanes> added(const Packed<T, kLanes>& left,
                                                    const Packed<T, kLanes>& right) {
   if constexpr (kInPairs<T, kLanes>) {
-    return bitCast<Packed<T, kLanes>>(generate<kLanes / 2>([&](int i) {
-      return bitCast<uint32_t>(__hadd2(bitCast<PairOf<T>>(left[i]), bitCast<PairOf<T>>(right[i])));
+    return std::bit_cast<Packed<T, kLanes>>(generate<kLanes / 2>([&](int i) {
+      return pairCast<uint32_t>(
+          __hadd2(pairCast<PairOf<T>>(left[i]), pairCast<PairOf<T>>(right[i])));
     }));
   } else {
     return generate<kLanes>([&](int i) { return narrow<T>(widen(left[i]) + widen(right[i])); });

@@ -13,14 +13,14 @@ __device__ __forceinline__ bool isWholeVectors(const T* address, int begin, int 
 
 /// Reads only the elements from `begin` up to `end`. The others are `otherwise`.
 template <int kCount, class T>
-__device__ __forceinline__ Run<T, kCount> loadElements(const T* from, int begin, int end,
-                                                       T otherwise = {}) {
+__device__ __forceinline__ std::array<T, kCount> loadElements(const T* from, int begin, int end,
+                                                              T otherwise = {}) {
   if (isWholeVectors<T, kCount>(from, begin, end)) [[likely]] {
-    using Vectors = Run<Vector, sizeof(T) * kCount / kVectorBytes>;
+    using Vectors = std::array<Vector, sizeof(T) * kCount / kVectorBytes>;
     const Vectors vectors = *reinterpret_cast<const Vectors*>(from);
-    return bitCast<Run<T, kCount>>(vectors);
+    return std::bit_cast<std::array<T, kCount>>(vectors);
   }
-  Run<T, kCount> run;
+  std::array<T, kCount> run;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     run[i] = i >= begin && i < end ? from[i] : otherwise;
@@ -29,15 +29,16 @@ __device__ __forceinline__ Run<T, kCount> loadElements(const T* from, int begin,
 }
 
 /// Writes only the elements from `begin` up to `end`.
-template <class T, int kCount>
-__device__ __forceinline__ void storeRun(T* to, const Run<T, kCount>& run, int begin, int end) {
+template <class T, size_t kCount>
+__device__ __forceinline__ void storeRun(T* to, const std::array<T, kCount>& run, int begin,
+                                         int end) {
   if (isWholeVectors<T, kCount>(to, begin, end)) [[likely]] {
-    using Vectors = Run<Vector, sizeof(T) * kCount / kVectorBytes>;
-    *reinterpret_cast<Vectors*>(to) = bitCast<Vectors>(run);
+    using Vectors = std::array<Vector, sizeof(T) * kCount / kVectorBytes>;
+    *reinterpret_cast<Vectors*>(to) = std::bit_cast<Vectors>(run);
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+  for (int i = 0; i < int{kCount}; ++i) {
     if (i >= begin && i < end) {
       to[i] = run[i];
     }
@@ -45,29 +46,30 @@ __device__ __forceinline__ void storeRun(T* to, const Run<T, kCount>& run, int b
 }
 
 /// Rounds them first.
-template <class T, class A, int kCount>
-__device__ __forceinline__ void storeElements(T* to, const Run<A, kCount>& values, int begin,
+template <class T, class A, size_t kCount>
+__device__ __forceinline__ void storeElements(T* to, const std::array<A, kCount>& values, int begin,
                                               int end) {
-  Run<T, kCount> run;
+  std::array<T, kCount> run;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
+  for (int i = 0; i < int{kCount}; ++i) {
     run[i] = rounded<T>(values[i]);
   }
   storeRun(to, run, begin, end);
 }
 
 /// The same, from element `first` of a floating tensor on.
-template <class A, int kCount>
+template <class A, size_t kCount>
 __device__ __forceinline__ void storeElements(std::byte* tensor, DType dtype, int64_t first,
-                                              const Run<A, kCount>& values, int begin, int end) {
+                                              const std::array<A, kCount>& values, int begin,
+                                              int end) {
   visitFloating(dtype, [&]<class T>(T /*type*/) {
     storeElements(reinterpret_cast<T*>(tensor) + first, values, begin, end);
   });
 }
 
 template <int kCount, class T>
-__device__ __forceinline__ Run<T, kCount> filledWith(T value) {
-  Run<T, kCount> run;
+__device__ __forceinline__ std::array<T, kCount> filledWith(T value) {
+  std::array<T, kCount> run;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     run[i] = value;
@@ -78,7 +80,7 @@ __device__ __forceinline__ Run<T, kCount> filledWith(T value) {
 /// How many of `kCount` elements there are, if `left` are left.
 template <int kCount>
 __device__ __forceinline__ int upTo(int64_t left) {
-  return static_cast<int>(larger<int64_t>(smaller<int64_t>(left, kCount), 0));
+  return static_cast<int>(std::max<int64_t>(std::min<int64_t>(left, kCount), 0));
 }
 
 }  // namespace car

@@ -15,19 +15,19 @@ class Partial {
 
   Partial() = default;
 
-  __device__ explicit Partial(const Run<float, kLanes>& decoded) {
+  __device__ explicit Partial(const std::array<float, kLanes>& decoded) {
     forEachLane([&](int lane) { lanes_[lane] = decoded[lane]; });
   }
 
-  __device__ explicit Partial(Vector first) : lanes_(widened(bitCast<Elements>(first))) {}
+  __device__ explicit Partial(Vector first) : lanes_(widened(std::bit_cast<Elements>(first))) {}
 
   __device__ void plus(Vector next) {
-    const auto elements = widened(bitCast<Elements>(next));
+    const auto elements = widened(std::bit_cast<Elements>(next));
     forEachLane([&](int lane) { lanes_[lane] = add(lanes_[lane], elements[lane]); });
   }
 
   __device__ void keepExtreme(Vector next, bool largest) {
-    const auto elements = widened(bitCast<Elements>(next));
+    const auto elements = widened(std::bit_cast<Elements>(next));
     forEachLane([&](int lane) { lanes_[lane] = extremum(lanes_[lane], elements[lane], largest); });
   }
 
@@ -50,7 +50,7 @@ class Partial {
       const LocalSpan values(bias.data, bias.period * sizeof(T));
       plus(values.load(((bias.phase / kLanes) + index) % values.vectors()));
     }
-    return bitCast<Vector>(narrowed<T>(lanes_));
+    return std::bit_cast<Vector>(narrowed<T>(lanes_));
   }
 
  private:

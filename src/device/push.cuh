@@ -18,7 +18,7 @@ __device__ inline Vector neverEmpty(Vector value) {
 }
 
 __device__ inline bool isEmpty(Vector value) {
-  const auto halves = bitCast<uint4>(value);
+  const auto halves = std::bit_cast<uint4>(value);
   return max(halves.x & halves.y, halves.z & halves.w) == ~0U;
 }
 

@@ -68,8 +68,9 @@ class LocalSpan {
   /// Loads the vectors at `first`, `first + stride` and so on, all at once. Those beyond the end
   /// are zeros.
   template <int kCount>
-  __device__ __forceinline__ Run<Vector, kCount> loadRun(uint32_t first, uint32_t stride) const {
-    Run<Vector, kCount> run;
+  __device__ __forceinline__ std::array<Vector, kCount> loadRun(uint32_t first,
+                                                                uint32_t stride) const {
+    std::array<Vector, kCount> run;
     if (first + ((kCount - 1) * stride) < bytes_ / kVectorBytes) [[likely]] {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {

@@ -32,13 +32,13 @@ __device__ bool hasRank(const Group& group, int rank) {
 inline constexpr int kFailureWords = sizeof(Failure) / sizeof(uint64_t);
 
 /// The first is the step.
-using FailureWords = Run<uint64_t, kFailureWords>;
+using FailureWords = std::array<uint64_t, kFailureWords>;
 
 __device__ inline void publish(Failure& target, const Failure& failure) {
-  const auto words = bitCast<FailureWords>(failure);
+  const auto words = std::bit_cast<FailureWords>(failure);
 #pragma unroll
   for (int word = 1; word < kFailureWords; ++word) {
-    storeRelaxed(&reinterpret_cast<FailureWords&>(target).at[word], words.at[word]);
+    storeRelaxed(&reinterpret_cast<FailureWords&>(target)[word], words[word]);
   }
   storeRelease(&target.step, failure.step);
 }
@@ -95,9 +95,9 @@ __device__ __noinline__ inline void adopt(const Group& group, const Failure& the
   FailureWords words;
 #pragma unroll
   for (int word = 0; word < kFailureWords; ++word) {
-    words.at[word] = loadRelaxed(&reinterpret_cast<const FailureWords&>(theirs).at[word]);
+    words[word] = loadRelaxed(&reinterpret_cast<const FailureWords&>(theirs)[word]);
   }
-  report(group, bitCast<Failure>(words));
+  report(group, std::bit_cast<Failure>(words));
 }
 
 /// Whether `peer` has given up on this step or an earlier one. If so, this rank fails likewise.

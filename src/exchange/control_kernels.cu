@@ -137,12 +137,12 @@ __global__ void verifyConfirmationKernel(CAR_PARAMETER Group group, Signature si
 
 __global__ void adoptFailureKernel(CAR_PARAMETER Group group, const uint64_t* failed,
                                    const Failure* theirs,
-                                   CAR_PARAMETER Run<int, kMaxPeers> members) {
+                                   CAR_PARAMETER std::array<int, kMaxPeers> members) {
   if (*failed == State::kReported) {
     Failure failure = *theirs;
     failure.step = Step(group).number();
-    failure.reporter = members.at[failure.reporter];
-    failure.peer = failure.peer < kMaxPeers ? members.at[failure.peer] : failure.peer;
+    failure.reporter = members[failure.reporter];
+    failure.peer = failure.peer < kMaxPeers ? members[failure.peer] : failure.peer;
     report(group, failure);
   }
 }
@@ -208,8 +208,8 @@ void verifyConfirmation(const Group& group, const Signature& signature, uint32_t
 
 void adoptFailure(const Group& group, const Group& part, std::span<const int> members,
                   Stream stream) {
-  Run<int, kMaxPeers> ranks{};
-  std::ranges::copy(members, ranks.at);
+  std::array<int, kMaxPeers> ranks{};
+  std::ranges::copy(members, ranks.begin());
   launch<adoptFailureKernel>({1, 1, stream}, group, &part.state->failed, &part.status->failure,
                              ranks);
 }

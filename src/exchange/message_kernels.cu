@@ -114,7 +114,7 @@ __global__ void openMessagesKernel(CAR_PARAMETER Group group, CAR_PARAMETER Mess
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    storeRelaxed(&group.status->involved, bitCast<uint64_t>(involved));
+    storeRelaxed(&group.status->involved, std::bit_cast<uint64_t>(involved));
     storeRelease(&group.status->messagesEntered, loadRelaxed(&group.status->messagesLeft) + 1);
   }
 }

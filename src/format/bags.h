@@ -54,7 +54,7 @@ class Elements {
   template <class T, class Bits>
   CAR_INLINE T at(int64_t i) const {
     return flat_ ? reinterpret_cast<const T*>(layout_.data)[i]
-                 : bitCast<T>(layout_.read<Bits>(layout_.offsetOf(i)));
+                 : std::bit_cast<T>(layout_.read<Bits>(layout_.offsetOf(i)));
   }
 
   Layout layout_;

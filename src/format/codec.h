@@ -12,10 +12,12 @@
 namespace car {
 
 template <int kCount = kBlockElements>
-using Floats = Run<float, kCount>;
+using Floats = std::array<float, kCount>;
 
-/// No scale is smaller, so that each has a finite reciprocal.
-inline constexpr float kSmallestScale = 0x1p-126F;
+/// Raises a scale to the smallest normal number, so that it has a finite reciprocal.
+CAR_INLINE float atLeastNormal(float scale) {
+  return std::max(scale, 0x1p-126F);
+}
 
 /// The header of a block that had an infinity or a NaN. Each codec reads it as a scale of NaN.
 inline constexpr uint16_t kNotFinite = 0xffff;
@@ -31,14 +33,14 @@ struct Reach {
     uint32_t lowest = kSign;
     CAR_UNROLL
     for (int i = 0; i < kBlockElements; ++i) {
-      highest = larger(highest, bitCast<int32_t>(values[i]));
-      lowest = larger(lowest, bitCast<uint32_t>(values[i]));
+      highest = std::max(highest, std::bit_cast<int32_t>(values[i]));
+      lowest = std::max(lowest, std::bit_cast<uint32_t>(values[i]));
     }
     above = highest;
     below = lowest - kSign;
   }
 
-  CAR_INLINE bool isFinite() const { return larger(above, below) < 0x7f800000U; }
+  CAR_INLINE bool isFinite() const { return std::max(above, below) < 0x7f800000U; }
 
   uint32_t above;
   uint32_t below;
@@ -46,13 +48,13 @@ struct Reach {
 
 /// A block's outermost level may lie beyond its values, and so beyond the largest number. That is
 /// held to the largest bfloat16, so that what was finite stays so in both types of that range.
-template <int kCount>
-CAR_INLINE Floats<kCount> keptFinite(Floats<kCount> values, float scale) {
+template <class Values>
+CAR_INLINE Values keptFinite(Values values, float scale) {
   constexpr float kLargest = 0x1.fep127F;
   if (scale > 0x1p119F) [[unlikely]] {
     CAR_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = smaller(larger(values[i], -kLargest), kLargest);
+    for (float& value : values) {
+      value = std::min(std::max(value, -kLargest), kLargest);
     }
   }
   return values;
@@ -85,8 +87,8 @@ struct alignas(kVectorBytes) BFloat16Block {
 
 struct Float8Block {
   CAR_INLINE static uint16_t headerFor(Reach reach) {
-    const auto largest = bitCast<float>(larger(reach.above, reach.below));
-    const auto scale = narrow<BFloat16>(larger(largest / kLargestFloat8, kSmallestScale));
+    const auto largest = std::bit_cast<float>(std::max(reach.above, reach.below));
+    const auto scale = narrow<BFloat16>(atLeastNormal(largest / kLargestFloat8));
     return reach.isFinite() ? scale.bits : kNotFinite;
   }
 
@@ -96,7 +98,7 @@ struct Float8Block {
       return {scale, {}};
     }
     const float inverse = 1.0F / widen(scale);
-    Run<uint8_t, kBlockElements> bytes;
+    std::array<uint8_t, kBlockElements> bytes;
     CAR_UNROLL
     for (int i = 0; i < kBlockElements; ++i) {
       bytes[i] = toFloat8(values[i] * inverse);
@@ -126,16 +128,16 @@ template <int kBits>
 struct IntegerBlock {
   /// Of the two places for zero around the ideal one, takes that with the smaller step.
   CAR_INLINE static uint16_t headerFor(Reach reach) {
-    const auto above = bitCast<float>(reach.isFinite() ? reach.above : 0);
-    const auto below = bitCast<float>(reach.isFinite() ? reach.below : 0);
+    const auto above = std::bit_cast<float>(reach.isFinite() ? reach.above : 0);
+    const auto below = std::bit_cast<float>(reach.isFinite() ? reach.below : 0);
     // Halved, so that the sum is finite.
-    const float share = below * 0.5F / larger((above * 0.5F) + (below * 0.5F), kSmallestScale);
-    const int lower = smaller(static_cast<int>(share * (kPlaces - 1)), kPlaces - 2);
+    const float share = below * 0.5F / atLeastNormal((above * 0.5F) + (below * 0.5F));
+    const int lower = std::min(static_cast<int>(share * (kPlaces - 1)), kPlaces - 2);
     const bool fits = share * roomAbove(lower + 1) <= (1.0F - share) * roomBelow(lower);
     const int place = fits ? lower : lower + 1;
-    const float step = larger(below / roomBelow(place), above / roomAbove(place));
+    const float step = std::max(below / roomBelow(place), above / roomAbove(place));
     const uint32_t roundedUp =
-        divideUp(bitCast<uint32_t>(larger(step, kSmallestScale)), 1U << kDroppedBits);
+        divideUp(std::bit_cast<uint32_t>(atLeastNormal(step)), 1U << kDroppedBits);
     return reach.isFinite() ? static_cast<uint16_t>((roundedUp * kPlaces) + place) : kNotFinite;
   }
 
@@ -145,10 +147,10 @@ struct IntegerBlock {
     }
     const float inverse = 1.0F / scaleOf(header);
     const float zero = kWhole + zeroAt(header % kPlaces);
-    Run<uint8_t, kBlockElements> bytes;
+    std::array<uint8_t, kBlockElements> bytes;
     CAR_UNROLL
     for (int i = 0; i < kBlockElements; ++i) {
-      bytes[i] = static_cast<uint8_t>(bitCast<uint32_t>((values[i] * inverse) + zero));
+      bytes[i] = static_cast<uint8_t>(std::bit_cast<uint32_t>((values[i] * inverse) + zero));
     }
     return {header, Codes<kBits>::pack(bytes)};
   }
@@ -161,7 +163,8 @@ struct IntegerBlock {
     Floats<kCount> values;
     CAR_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      values[i] = (bitCast<float>(bitCast<uint32_t>(float{kWhole}) | bytes[i]) - zero) * scale;
+      values[i] =
+          (std::bit_cast<float>(std::bit_cast<uint32_t>(float{kWhole}) | bytes[i]) - zero) * scale;
     }
     return keptFinite(values, scale);
   }
@@ -188,7 +191,7 @@ struct IntegerBlock {
   CAR_INLINE static float roomAbove(int place) { return kTop - zeroAt(place) + kSlack; }
 
   CAR_INLINE static float scaleOf(uint16_t header) {
-    return bitCast<float>(uint32_t{header} / kPlaces << kDroppedBits);
+    return std::bit_cast<float>(uint32_t{header} / kPlaces << kDroppedBits);
   }
 };
 

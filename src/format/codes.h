@@ -13,8 +13,8 @@ inline constexpr int kBlockElements = 32;
 template <int kBits>
 class Codes {
  public:
-  CAR_INLINE static Codes pack(const Run<uint8_t, kBlockElements>& bytes) {
-    const auto words = bitCast<Run<uint64_t, kBlockElements / 8>>(bytes);
+  CAR_INLINE static Codes pack(const std::array<uint8_t, kBlockElements>& bytes) {
+    const auto words = std::bit_cast<std::array<uint64_t, kBlockElements / 8>>(bytes);
     Codes codes;
     CAR_UNROLL
     for (int word = 0; word < kBlockElements / 8; ++word) {
@@ -29,8 +29,8 @@ class Codes {
 
   /// `kCount` is a power of two, and `first` a multiple of it.
   template <int kCount>
-  CAR_INLINE Run<uint8_t, kCount> unpack(unsigned first) const {
-    Run<uint64_t, divideUp(kCount, 8)> words;
+  CAR_INLINE std::array<uint8_t, kCount> unpack(unsigned first) const {
+    std::array<uint64_t, divideUp(kCount, 8)> words;
     CAR_UNROLL
     for (int word = 0; word < divideUp(kCount, 8); ++word) {
       uint64_t dense = 0;
@@ -40,7 +40,7 @@ class Codes {
       }
       words[word] = openGaps<1>(openGaps<2>(openGaps<4>(dense))) >> (first % 8 * 8);
     }
-    Run<uint8_t, kCount> bytes;
+    std::array<uint8_t, kCount> bytes;
     memcpy(&bytes, &words, kCount);
     return bytes;
   }

@@ -24,7 +24,7 @@ CAR_INLINE T widen(T value) {
 }
 
 CAR_INLINE float widen(BFloat16 value) {
-  return bitCast<float>(uint32_t{value.bits} << 16);
+  return std::bit_cast<float>(uint32_t{value.bits} << 16);
 }
 
 CAR_INLINE float widen(Float16 value) {
@@ -34,8 +34,8 @@ CAR_INLINE float widen(Float16 value) {
   const uint32_t sign = (value.bits & 0x8000U) << 16;
   const uint32_t shifted = (value.bits & 0x7fffU) << 13;
   // The product corrects the exponent's bias, for subnormals too.
-  const auto finite = bitCast<uint32_t>(bitCast<float>(shifted) * 0x1p112F);
-  return bitCast<float>(sign | (shifted >= (0x7c00U << 13) ? shifted | 0x7f800000U : finite));
+  const auto finite = std::bit_cast<uint32_t>(std::bit_cast<float>(shifted) * 0x1p112F);
+  return std::bit_cast<float>(sign | (shifted >= (0x7c00U << 13) ? shifted | 0x7f800000U : finite));
 #endif
 }
 
@@ -55,7 +55,7 @@ CAR_INLINE BFloat16 narrow<BFloat16>(float value) {
 #ifdef __CUDA_ARCH__
   return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 #else
-  const auto bits = bitCast<uint32_t>(value);
+  const auto bits = std::bit_cast<uint32_t>(value);
   return {static_cast<uint16_t>((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fffU : roundOff<16>(bits))};
 #endif
 }
@@ -65,18 +65,19 @@ CAR_INLINE Float16 narrow<Float16>(float value) {
 #ifdef __CUDA_ARCH__
   return {__half_as_ushort(__float2half_rn(value))};
 #else
-  const auto bits = bitCast<uint32_t>(value);
+  const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7fffffffU;
   uint32_t result = 0;
   if (magnitude > 0x7f800000U) {
     result = 0x7fffU;
-  } else if (magnitude >= bitCast<uint32_t>(0x1p16F)) {
+  } else if (magnitude >= std::bit_cast<uint32_t>(0x1p16F)) {
     result = 0x7c00U;
-  } else if (magnitude >= bitCast<uint32_t>(0x1p-14F)) {
+  } else if (magnitude >= std::bit_cast<uint32_t>(0x1p-14F)) {
     result = roundOff<13>(magnitude - (112U << 23));
   } else {
     // Floats in [0.5, 1) are 2^-24 apart, as float16 subnormals are, so the sum does the rounding.
-    result = bitCast<uint32_t>(bitCast<float>(magnitude) + 0.5F) - bitCast<uint32_t>(0.5F);
+    result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+             std::bit_cast<uint32_t>(0.5F);
   }
   return {static_cast<uint16_t>(((bits >> 16) & 0x8000U) | result)};
 #endif
@@ -95,14 +96,15 @@ CAR_INLINE uint8_t toFloat8(float value) {
 #if __CUDA_ARCH__ >= 890
   return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
 #else
-  const auto bits = bitCast<uint32_t>(value);
-  const uint32_t magnitude = smaller(bits & 0x7fffffffU, bitCast<uint32_t>(float{kLargestFloat8}));
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t magnitude =
+      std::min(bits & 0x7fffffffU, std::bit_cast<uint32_t>(float{kLargestFloat8}));
   // Floats from 2^14 on are 2^-9 apart, as the subnormals are.
-  const uint32_t subnormal =
-      bitCast<uint32_t>(bitCast<float>(magnitude) + 0x1p14F) - bitCast<uint32_t>(0x1p14F);
+  const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) -
+                             std::bit_cast<uint32_t>(0x1p14F);
   const uint32_t normal = roundOff<20>(magnitude - (120U << 23));
   return static_cast<uint8_t>(((bits >> 24) & 0x80U) |
-                              (magnitude < bitCast<uint32_t>(0x1p-6F) ? subnormal : normal));
+                              (magnitude < std::bit_cast<uint32_t>(0x1p-6F) ? subnormal : normal));
 #endif
 }
 
@@ -111,9 +113,9 @@ CAR_INLINE float fromFloat8(uint8_t code) {
   return __half2float(__nv_cvt_fp8_to_halfraw(code, __NV_E4M3));
 #else
   const uint32_t magnitude = code & 0x7fU;
-  const auto subnormal = bitCast<uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+  const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
   const uint32_t normal = magnitude == 0x7fU ? 0x7fffffffU : (magnitude << 20) + (120U << 23);
-  return bitCast<float>(((code & 0x80U) << 24) | (magnitude < 8 ? subnormal : normal));
+  return std::bit_cast<float>(((code & 0x80U) << 24) | (magnitude < 8 ? subnormal : normal));
 #endif
 }
 
@@ -136,13 +138,13 @@ CAR_INLINE A extremum(A left, A right, bool largest) {
     return ordered;
   } else {
     using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
-    const auto leftBits = bitCast<Bits>(left);
-    const auto rightBits = bitCast<Bits>(right);
+    const auto leftBits = std::bit_cast<Bits>(left);
+    const auto rightBits = std::bit_cast<Bits>(right);
     // Equal values differ in the sign of zero at most.
-    const auto tied = bitCast<A>(largest ? leftBits & rightBits : leftBits | rightBits);
+    const auto tied = std::bit_cast<A>(largest ? leftBits & rightBits : leftBits | rightBits);
     const bool unordered = left != left || right != right;  // NOLINT(misc-redundant-expression)
     const A number = left == right ? tied : ordered;
-    return unordered ? bitCast<A>(~Bits{0} >> 1) : number;
+    return unordered ? std::bit_cast<A>(~Bits{0} >> 1) : number;
   }
 }
 

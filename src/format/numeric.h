@@ -30,15 +30,6 @@ inline constexpr size_t kMiB = 1024 * kKiB;
 /// The width of a kernel's accesses, and so the alignment that its buffers have.
 inline constexpr size_t kVectorBytes = 16;
 
-/// Unlike std::array, a kernel can index it.
-template <class T, int kCount>
-struct Run {
-  CAR_INLINE T& operator[](int index) { return at[index]; }
-  CAR_INLINE const T& operator[](int index) const { return at[index]; }
-
-  T at[kCount];
-};
-
 template <class T>
 CAR_INLINE constexpr T divideUp(T value, T divisor) {
   return (value + divisor - 1) / divisor;
@@ -47,16 +38,6 @@ CAR_INLINE constexpr T divideUp(T value, T divisor) {
 template <class T>
 CAR_INLINE constexpr T roundUp(T value, T multiple) {
   return divideUp(value, multiple) * multiple;
-}
-
-template <class T>
-CAR_INLINE constexpr T larger(T left, T right) {
-  return left < right ? right : left;
-}
-
-template <class T>
-CAR_INLINE constexpr T smaller(T left, T right) {
-  return right < left ? right : left;
 }
 
 /// A binary search: how many of the numbers from 0 up to `count` pass `test`. Those come first.
@@ -70,15 +51,6 @@ CAR_INLINE Index countWhile(Index count, const Test& test) {
     count = passes ? count : middle;
   }
   return passed;
-}
-
-template <class To, class From>
-CAR_INLINE To bitCast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  // CUDA's pairs of halves are not trivially copyable, though they are nothing but their bits.
-  memcpy(static_cast<void*>(&to), static_cast<const void*>(&from), sizeof(To));
-  return to;
 }
 
 }  // namespace car

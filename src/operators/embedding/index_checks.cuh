@@ -21,8 +21,8 @@ __device__ __noinline__ inline void reportBadIndex(const Group& group, BadIndex 
     return;
   }
   constexpr int kWords = sizeof(BadIndex) / sizeof(uint64_t);
-  using Words = Run<uint64_t, kWords>;
-  const auto words = bitCast<Words>(badIndex);
+  using Words = std::array<uint64_t, kWords>;
+  const auto words = std::bit_cast<Words>(badIndex);
 #pragma unroll
   for (int word = 0; word < kWords; ++word) {
     storeRelaxed(&reinterpret_cast<Words&>(status.badIndex)[word], words[word]);

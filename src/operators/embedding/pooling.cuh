@@ -11,7 +11,7 @@ namespace car {
 inline constexpr int kPicksInThread = 4;
 
 /// Each warp that sums needs this much shared memory.
-using WarpPicks = Run<Pick, kWarp * kPicksInThread>;
+using WarpPicks = std::array<Pick, kWarp * kPicksInThread>;
 
 struct Unit {
   __device__ int columns() const { return upTo<kUnitColumns>(from->table.row.dim - column); }
@@ -108,7 +108,7 @@ class Pool {
   __device__ __forceinline__ void finish(const Unit& unit, UnitSums<A> sums, int begin, int end,
                                          int64_t firstSample) const {
     if (task_.mode == BagMode::kMean) {
-      const auto size = static_cast<A>(larger<int64_t>(sizeOf(unit.bag), 1));
+      const auto size = static_cast<A>(std::max<int64_t>(sizeOf(unit.bag), 1));
 #pragma unroll
       for (int i = 0; i < kUnitColumns; ++i) {
         sums[i] /= size;
@@ -140,7 +140,7 @@ class Pool {
     int64_t next = 0;
     task_.offsets.visitIntegers([&](const auto* offsets) {
       begin = offsets[bag];
-      next = offsets[smaller(bag + 1, task_.offsets.count - 1)];
+      next = offsets[std::min(bag + 1, task_.offsets.count - 1)];
     });
     const int64_t end = bag + 1 < task_.offsets.count ? next : count;
     if (begin < 0 || begin > (bag == 0 ? 0 : count)) {

@@ -71,7 +71,7 @@ class RowPiece {
   static constexpr int kBatch = kBatchOf<kCapacity, kPlain>;
 
  public:
-  using Values = Run<Vector, kBatch>;
+  using Values = std::array<Vector, kBatch>;
 
   __device__ RowPiece(const EmbeddingTask& task, const RowPieces& pieces, uint32_t number)
       : RowPiece(task, pieces, number, pieces.byInRow.divide(number)) {}
@@ -165,7 +165,7 @@ __global__ __launch_bounds__(kMaxThreads, kPlain ? 2 : 1) void pushEmbeddingKern
   pdlWait(group, call, task, pieces);
   // The first loads come before the step, so that the loads of both overlap.
   if (blockIdx.x == 0) {
-    const int64_t index = task.indices[smaller<int64_t>(threadIdx.x, task.indices.count - 1)];
+    const int64_t index = task.indices[std::min<int64_t>(threadIdx.x, task.indices.count - 1)];
     Step step(group);
     if (threadIdx.x < kWarp) {
       compareCalls(step, group, call, task, index);

@@ -10,12 +10,12 @@ __device__ __noinline__ inline Vector gatherRowBytes(const std::byte* row, int64
                                                      int count, int64_t width,
                                                      int64_t columnStride) {
   if (columnStride == width && (reinterpret_cast<uintptr_t>(row + offset) | count) % 4 == 0) {
-    Run<uint32_t, 4> words;
+    std::array<uint32_t, 4> words;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       words[i] = 4 * i < count ? reinterpret_cast<const uint32_t*>(row + offset)[i] : 0;
     }
-    return bitCast<Vector>(words);
+    return std::bit_cast<Vector>(words);
   }
   const int shift = __ffs(static_cast<int>(width)) - 1;
   Vector value{};

@@ -8,7 +8,7 @@
 namespace car {
 
 template <class A>
-using UnitSums = Run<A, kUnitColumns>;
+using UnitSums = std::array<A, kUnitColumns>;
 
 // Relaxed, since ptxas moves a plain load down to its use, and so would wait for each row in turn.
 
@@ -38,7 +38,7 @@ struct DenseUnit {
   static constexpr int kScaleWords = 0;
 
   __device__ UnitSums<float> values() const {
-    const auto elements = bitCast<Run<T, kUnitColumns>>(words);
+    const auto elements = std::bit_cast<std::array<T, kUnitColumns>>(words);
     UnitSums<float> all;
 #pragma unroll
     for (int i = 0; i < kUnitColumns; ++i) {
@@ -47,7 +47,7 @@ struct DenseUnit {
     return all;
   }
 
-  Run<uint4, kWords> words;
+  std::array<uint4, kWords> words;
 };
 
 template <int kCodeBits, class Word, class Scale>
@@ -60,13 +60,13 @@ struct CodedUnit {
   // as a conversion.
   __device__ UnitSums<float> values() const {
     struct Parts {
-      Run<uint32_t, kBits / 2> codes;
+      std::array<uint32_t, kBits / 2> codes;
       Scale scale;
       Scale bias;
     };
     constexpr int kInByte = 8 / kBits;
     constexpr uint32_t kLowestInBytes = 0x01010101U * ((1U << kBits) - 1);
-    const auto [codes, scale, bias] = bitCast<Parts>(words);
+    const auto [codes, scale, bias] = std::bit_cast<Parts>(words);
     UnitSums<float> all;
 #pragma unroll
     for (int i = 0; i < kUnitColumns; ++i) {
@@ -78,7 +78,7 @@ struct CodedUnit {
     return all;
   }
 
-  Run<Word, kWords + kScaleWords> words;
+  std::array<Word, kWords + kScaleWords> words;
 };
 
 /// One of this rank's rows in a bag.
@@ -120,7 +120,7 @@ __device__ __forceinline__ void addAlignedRows(const PooledTable& from, uint32_t
                                                const Picks& picks, UnitSums<float>& sums) {
   // As many as the registers have room for.
   constexpr int kBytesInFlight = 168;
-  constexpr int kRows = larger(smaller<int>(kBytesInFlight / sizeof(Unit), 10), 2);
+  constexpr int kRows = std::max(std::min<int>(kBytesInFlight / sizeof(Unit), 10), 2);
   constexpr int kAllWords = Unit::kWords + Unit::kScaleWords;
   constexpr uint32_t kWordBytes = sizeof(Unit) / kAllWords;
   // Of the shard's first row. A unit that the row's end cuts short takes its last word again.
@@ -169,7 +169,7 @@ __device__ __noinline__ inline double valueAt(const Table& table, int64_t index,
   double value = 0;
   visitFloating(format.dtype, [&]<class T>(T /*type*/) {
     const Vector element = readRow(table, index, column * int64_t{sizeof(T)}, sizeof(T));
-    value = widen(bitCast<Run<T, kVectorBytes / sizeof(T)>>(element)[0]);
+    value = widen(std::bit_cast<std::array<T, kVectorBytes / sizeof(T)>>(element)[0]);
   });
   return value;
 }

@@ -41,7 +41,7 @@ __device__ __forceinline__ void forEachSegment(const EmbeddingTask& task, const 
     const int64_t token = task.firstToken + (counted / segments.inRow);
     const int64_t column = int64_t{counted % segments.inRow} * segments.columns;
     body(Segment{number * segments.vectors, token, task.indices[token], column,
-                 static_cast<int>(smaller<int64_t>(task.table.row.dim - column, segments.columns)),
+                 static_cast<int>(std::min<int64_t>(task.table.row.dim - column, segments.columns)),
                  static_cast<int>(range.thread & ((1U << shift) - 1)), 1 << shift});
   }
 }
@@ -132,7 +132,8 @@ __device__ __forceinline__ void copySegments(const EmbeddingTask& task, const Se
     moveVectors(segment, whole, get, [&](int i, Vector value) { to[i] = value; });
 #pragma unroll 1
     for (int i = whole + segment.member; i * int{kVectorBytes} < bytes; i += segment.teamSize) {
-      storeRun(reinterpret_cast<uint16_t*>(to + i), bitCast<Run<uint16_t, 8>>(get(true, i)), 0,
+      storeRun(reinterpret_cast<uint16_t*>(to + i),
+               std::bit_cast<std::array<uint16_t, 8>>(get(true, i)), 0,
                (bytes - (i * int{kVectorBytes})) / 2);
     }
   });
@@ -142,10 +143,10 @@ inline constexpr int kColumnsInPart = 8;
 
 // The values that start at `bit` of a vector. From float64, every other type is reached by way of
 // float32.
-__device__ __forceinline__ Run<float, kColumnsInPart> valuesIn(const RowFormat& format,
-                                                               Vector vector, int bit,
-                                                               const RowScale& scale) {
-  Run<float, kColumnsInPart> values{};
+__device__ __forceinline__ std::array<float, kColumnsInPart> valuesIn(const RowFormat& format,
+                                                                      Vector vector, int bit,
+                                                                      const RowScale& scale) {
+  std::array<float, kColumnsInPart> values{};
   if (const int bits = format.bits(); bits > 0) {
     const uint64_t codes = (bit < 64 ? vector.low : vector.high) >> (bit % 64);
 #pragma unroll
@@ -156,7 +157,7 @@ __device__ __forceinline__ Run<float, kColumnsInPart> valuesIn(const RowFormat& 
     return values;
   }
   visitFloating(format.dtype, [&]<class T>(T /*type*/) {
-    const auto elements = bitCast<Run<T, Partial<T>::kLanes>>(vector);
+    const auto elements = std::bit_cast<std::array<T, Partial<T>::kLanes>>(vector);
 #pragma unroll
     for (int i = 0; i < Partial<T>::kLanes; ++i) {
       values[i] = static_cast<float>(widen(elements[i]));
@@ -173,7 +174,8 @@ __device__ __forceinline__ void convertSegments(const EmbeddingTask& task,
   const int bits = format.bitsInColumn();
   const int inPart = min(int{kColumnsInPart}, 128 / bits);
   const auto parts = divideUp<uint32_t>(task.segments.columns, inPart);
-  const auto missing = filledWith<kColumnsInPart>(bitCast<Run<float, 4>>(missingRow(task))[0]);
+  const auto missing =
+      filledWith<kColumnsInPart>(std::bit_cast<std::array<float, 4>>(missingRow(task))[0]);
   forEachSegment(task, range, parts, [&](const Segment& segment) {
     const auto get = [&](int i) { return load(true, segment.firstVector + i, {}); };
     const RowScale scale = scaleFrom(format, get(static_cast<int>(task.segments.vectors) - 1).low);

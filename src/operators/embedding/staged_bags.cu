@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kThreads,
   IndexChecker checker(group);
   const int64_t units = task.batch * task.units;
   for (int64_t number = threadInGrid(); number - laneInWarp() < units; number += threadsInGrid()) {
-    const Unit unit = pool.unitByTable(smaller(number, units - 1));
+    const Unit unit = pool.unitByTable(std::min(number, units - 1));
     const UnitSums<A> found =
         pool.sum<A>(unit, number < units, picks[threadIdx.x / kWarp], checker);
     A* sample = reinterpret_cast<A*>(sums.data) + sums.startOf(unit.sample);

@@ -142,7 +142,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void streamedBagsKernel(
 template <class Wire>
 constexpr uint32_t maxWarps() {
   constexpr size_t kLeft = (97 * kKiB) - sizeof(SomeTables) - Wire::kSharedBytes;
-  return smaller<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxWarps);
+  return std::min<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxWarps);
 }
 
 }  // namespace

@@ -38,9 +38,10 @@ template <class A>
 float largestMagnitude(const A* values, int64_t count) {
   uint32_t largest = 0;
   for (int64_t i = 0; i < count; ++i) {
-    largest = larger(largest, bitCast<uint32_t>(static_cast<float>(values[i])) & 0x7fffffffU);
+    largest =
+        std::max(largest, std::bit_cast<uint32_t>(static_cast<float>(values[i])) & 0x7fffffffU);
   }
-  return bitCast<float>(largest);
+  return std::bit_cast<float>(largest);
 }
 
 template <class T>
@@ -58,7 +59,7 @@ class RowNormalizer {
       packed_.resize(width_);
     }
     if (task.staticScale) {
-      given_ = bitCast<float>(task.staticScale->read<uint32_t>(0));
+      given_ = std::bit_cast<float>(task.staticScale->read<uint32_t>(0));
     }
   }
 
@@ -119,7 +120,7 @@ class RowNormalizer {
       const A* block = &row_[begin];
       const float scale = given_ ? *given_ : float8ScaleFor(largestMagnitude(block, size));
       if (!given_) {
-        scales.write(scales.offsetOf((first + begin) / size), bitCast<uint32_t>(scale));
+        scales.write(scales.offsetOf((first + begin) / size), std::bit_cast<uint32_t>(scale));
       }
       uint8_t* __restrict codes = task_.codes + first + begin;
       const float factor = float8FactorFor(scale);

@@ -84,8 +84,8 @@ void takeOutputs(const Fp8Output& output, NormTask& task) {
 void addDigest(NormedAllreduce& call) {
   const NormTask& task = call.task;
   call.spec.digest =
-      digestOf(task.weight.count, task.weight.dtype, bitCast<uint64_t>(task.eps + 0.0),
-               bitCast<uint64_t>(task.weightOffset + 0.0), task.residual.has_value(),
+      digestOf(task.weight.count, task.weight.dtype, std::bit_cast<uint64_t>(task.eps + 0.0),
+               std::bit_cast<uint64_t>(task.weightOffset + 0.0), task.residual.has_value(),
                call.sum.spec.biasCount, task.blockSize, task.staticScale.has_value());
 }
 

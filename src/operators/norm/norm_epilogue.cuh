@@ -56,9 +56,9 @@ class Normalize {
     const Reduction sum{sum_.reduction.dtype, ReduceOp::kSum,
                         kPlain ? Bias{} : sum_.reduction.bias};
     const Vector sums = reduceVectors<T>(values, sources, sum, index);
-    return norm_.residual == nullptr
-               ? sums
-               : bitCast<Vector>(added(bitCast<Pack>(sums), bitCast<Pack>(residual)));
+    return norm_.residual == nullptr ? sums
+                                     : std::bit_cast<Vector>(added(std::bit_cast<Pack>(sums),
+                                                                   std::bit_cast<Pack>(residual)));
   }
 
   __device__ void storeResult(uint32_t index, Vector result) const {
@@ -71,7 +71,7 @@ class Normalize {
 
   template <int kCount>
   __device__ __forceinline__ void complete(Step& step, const Batch<kCount>& results) {
-    const auto sumsAt = [&](int n) { return widened(bitCast<Pack>(results.value[n])); };
+    const auto sumsAt = [&](int n) { return widened(std::bit_cast<Pack>(results.value[n])); };
     const auto ifExists = [&](int n, float value) { return exists(results.index[n]) ? value : 0; };
     const Values gains = loadedGains();
     const auto inverses = team_.reduce(
@@ -126,9 +126,9 @@ class Normalize {
   // Hides that it has been widened before, or the compiler would keep that and run out of
   // registers.
   __device__ __forceinline__ static Pack afresh(Vector value) {
-    auto words = bitCast<uint4>(value);
+    auto words = std::bit_cast<uint4>(value);
     asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
-    return bitCast<Pack>(words);
+    return std::bit_cast<Pack>(words);
   }
 
   __device__ bool exists(uint32_t index) const { return index < sum_.bytes / kVectorBytes; }
@@ -138,17 +138,17 @@ class Normalize {
     using Word = std::conditional_t<sizeof(Value) == sizeof(uint64_t), uint64_t, uint32_t>;
     using Bits = std::conditional_t<sizeof(Value) == kVectorBytes, Vector, Word>;
     if (exists(index)) {
-      static_cast<Bits*>(tensor)[index] = bitCast<Bits>(value);
+      static_cast<Bits*>(tensor)[index] = std::bit_cast<Bits>(value);
     }
   }
 
   __device__ __forceinline__ Values loadedGains() const {
     if constexpr (kMayHaveWideWeight) {
       if (norm_.otherWeight) {
-        return gainsOf(bitCast<Values>(weight_), norm_.inFloat32.weightOffset);
+        return gainsOf(std::bit_cast<Values>(weight_), norm_.inFloat32.weightOffset);
       }
     }
-    return gainsOf(bitCast<Pack>(weight_[0]), norm_.inFloat32.weightOffset);
+    return gainsOf(std::bit_cast<Pack>(weight_[0]), norm_.inFloat32.weightOffset);
   }
 
   // The threads whose elements have one scale.
@@ -192,7 +192,7 @@ class Normalize {
   const FlatNorm& norm_;
   RowTeam team_;
   /// As it is stored, so that nothing waits for it before the peers' data has come.
-  Run<Vector, 2> weight_;
+  std::array<Vector, 2> weight_;
 };
 
 template <class T>

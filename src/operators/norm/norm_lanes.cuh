@@ -18,7 +18,7 @@ struct Sum {
 /// Of magnitudes. A NaN is the largest.
 struct Largest {
   __device__ float operator()(float left, float right) const {
-    return bitCast<float>(max(bitCast<uint32_t>(left), bitCast<uint32_t>(right)));
+    return std::bit_cast<float>(max(std::bit_cast<uint32_t>(left), std::bit_cast<uint32_t>(right)));
   }
 };
 
@@ -84,7 +84,8 @@ __device__ __forceinline__ auto normalized(const Packed<A, kLanes>& sums, A inve
 template <class A, int kLanes>
 __device__ __forceinline__ float largestMagnitude(const Packed<A, kLanes>& values) {
   const auto magnitude = [&](int i) {
-    return bitCast<float>(bitCast<uint32_t>(static_cast<float>(values[i])) & 0x7fffffffU);
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(values[i])) &
+                                0x7fffffffU);
   };
   return inPairs(generate<kLanes>(magnitude), Largest{});
 }
@@ -99,7 +100,7 @@ __device__ __forceinline__ Packed<uint8_t, kLanes> float8CodesOf(const Packed<A,
       return __nv_cvt_float2_to_fp8x2({at(i) * factor, at(i + 1) * factor}, __NV_SATFINITE,
                                       __NV_E4M3);
     };
-    return bitCast<Packed<uint8_t, kLanes>>(
+    return std::bit_cast<Packed<uint8_t, kLanes>>(
         generate<kLanes / 4>([&](int i) { return pair(4 * i) | pair((4 * i) + 2) << 16; }));
   }
 #endif

@@ -150,7 +150,7 @@ class RowTeam {
       __syncthreads();
     } else if (n < uint32_t{kCount} && hasSegment()) {
       storeWhole(entryOf(n, segment_),
-                 bitCast<Vector>(RowPartials::Entry{value, round_, step.number()}));
+                 std::bit_cast<Vector>(RowPartials::Entry{value, round_, step.number()}));
     }
   }
 
@@ -173,7 +173,7 @@ class RowTeam {
       RowPartials::Entry entry{};
       if (const uint32_t segment = first + laneInWarp(); segment < grid_.segments) {
         const auto arrived = [&] {
-          entry = bitCast<RowPartials::Entry>(loadWhole(entryOf(n, segment)));
+          entry = std::bit_cast<RowPartials::Entry>(loadWhole(entryOf(n, segment)));
           return entry.round == round_ && entry.step == step.number();
         };
         step.await(arrived, [] { return kSomePeer; });

@@ -112,11 +112,11 @@ class Row {
   // Up to a warp of threads share a block of the row.
   __device__ void quantizeBlocks() const {
     const int64_t size = norm_.blockSize / kLanes;
-    const int sharing = 1 << (31 - __clz(static_cast<int>(smaller<int64_t>(size, kWarp))));
+    const int sharing = 1 << (31 - __clz(static_cast<int>(std::min<int64_t>(size, kWarp))));
     const auto member = static_cast<int>(threadIdx.x % sharing);
     for (int64_t first = 0; first * size < packs_; first += kThreads / sharing) {
       const int64_t block = first + (threadIdx.x / sharing);
-      const int64_t end = smaller((block + 1) * size, packs_);
+      const int64_t end = std::min((block + 1) * size, packs_);
       float largest = 0;
       for (int64_t i = (block * size) + member; i < end; i += sharing) {
         largest = Largest{}(largest, largestMagnitude(valuesAt(i)));
@@ -142,7 +142,7 @@ template <class T, int kLanes>
 __global__ __launch_bounds__(kThreads) void normKernel(CAR_PARAMETER FlatNorm norm,
                                                        const uint64_t* failed) {
   if (norm.staticScale != nullptr && threadInGrid() == 0) {
-    *norm.scales = *failed == 0 ? *norm.staticScale : bitCast<float>(~0U);
+    *norm.scales = *failed == 0 ? *norm.staticScale : std::bit_cast<float>(~0U);
   }
   for (int64_t row = blockIdx.x; row < norm.rows; row += gridDim.x) {
     Row<T, kLanes>(norm, row).normalize();

@@ -19,7 +19,7 @@ template <class Body>
 __device__ __forceinline__ void forEachByte(const PitchedSpan& span, uint32_t index,
                                             const Body& body) {
   const size_t first = index * kVectorBytes;
-  const auto count = static_cast<uint32_t>(smaller(span.bytes - first, kVectorBytes));
+  const auto count = static_cast<uint32_t>(std::min(span.bytes - first, size_t{kVectorBytes}));
   auto* row = reinterpret_cast<uint8_t*>(span.data) + (first / span.rowBytes * span.rowStride);
   size_t column = first % span.rowBytes;
 #pragma unroll 1

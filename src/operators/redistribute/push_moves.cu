@@ -69,7 +69,7 @@ struct Item {
 // Latency decides, so a thread has one rank's vector and not every rank's. A warp has one rank.
 struct Items {
   static Items of(const MoveTask& task, int parts) {
-    const auto each = roundUp<uint32_t>(larger(task.longest, 1U), kWarp);
+    const auto each = roundUp<uint32_t>(std::max(task.longest, 1U), kWarp);
     return {each, each * parts, divideUp(uint64_t{1} << 40, uint64_t{each})};
   }
 

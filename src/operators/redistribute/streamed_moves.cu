@@ -156,12 +156,12 @@ void streamMoves(const Group& group, MoveTask task, const MoveSpec& spec, uint64
                  .isShared = spec.kind == Operator::kAllGather || spec.kind == Operator::kBroadcast,
                  .splits = {term & TilingChecksum::kMask, 0}};
   const auto roundsFor = [&](uint32_t vectors) {
-    return larger(divideUp(vectors, plan.chunk), 1U);
+    return std::max(divideUp(vectors, plan.chunk), 1U);
   };
   plan.mostRounds = roundsFor(task.longest);
   for (int peer = 0; peer < group.worldSize; ++peer) {
     plan.rounds[peer] =
-        uneven ? roundsFor(larger(task.sent[peer].vectors(), task.received[peer].vectors()))
+        uneven ? roundsFor(std::max(task.sent[peer].vectors(), task.received[peer].vectors()))
                : plan.mostRounds;
   }
   if (plan.isShared) {
