@@ -8,9 +8,8 @@ if(failed OR NOT EXISTS ${torch_dir}/include/torch/csrc/stable/c/shim.h)
   message(FATAL_ERROR "car: ${Python_EXECUTABLE} needs torch 2.11 or later to build the operators")
 endif()
 
-add_library(mylib_ops MODULE allreduce.cpp arguments.cpp codec.cpp control.cpp interrupts.cpp
-                             kernel.cpp linear.cpp matrices.cpp moves.cpp norm.cpp registry.cpp
-                             tables.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(mylib_ops MODULE ${sources})
 target_include_directories(mylib_ops SYSTEM PRIVATE ${torch_dir}/include)
 target_compile_definitions(mylib_ops PRIVATE TORCH_TARGET_VERSION=0x020b000000000000ULL
                                              CAR_HAS_CUDA=$<BOOL:${CAR_HAS_CUDA}>)

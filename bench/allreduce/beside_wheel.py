@@ -1,4 +1,4 @@
-"""Times car_allreduce beside that of another wheel.
+"""Times car_allreduce, and each other family of kernels, beside those of another wheel.
 
 Each library has ranks of its own, and the two sets of ranks take turns.
 """
@@ -21,9 +21,30 @@ from bench.common import KIB, MIB
 from mylib import _timing
 from mylib.testing import Context, Ranks, placement
 
-SIZES = [8 * KIB, 64 * KIB, MIB, 8 * MIB]
+SIZES = [8 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB]
+TABLE_ROWS = 1024
 TURNS = 9
 LIMIT = 1.03
+# A graph does not keep its inputs alive, and these calls do.
+KEPT: list[object] = []
+
+
+def other_kernels(context: Context, x: torch.Tensor) -> dict[str, Callable[[], object]]:
+    """Returns a call of each other family of fused kernels, with the size of `x`."""
+    ops, ranks = torch.ops.mylib, context.world_size
+    rows = torch.randn_like(x).view(-1, 4096)
+    table = torch.randn(TABLE_ROWS, 4096, dtype=x.dtype, device=x.device)
+    indices = torch.arange(len(rows), device=x.device) * 997 % (TABLE_ROWS * ranks)
+    bags = torch.arange(len(rows), device=x.device)
+    place = context.rank * TABLE_ROWS, TABLE_ROWS * ranks
+    return {
+        "int8": lambda: ops.car_allreduce(rows, codec="int8"),
+        "norm": lambda: ops.car_allreduce_rmsnorm(rows, rows, table[0], 1e-6),
+        "reducescatter": lambda: ops.car_reducescatter(x, ranks),
+        "alltoall": lambda: ops.car_alltoall(x),
+        "embedding": lambda: ops.car_embedding(table, indices, *place),
+        "bags": lambda: ops.car_embedding_bag(table, indices, bags, *place),
+    }
 
 
 @functools.cache
@@ -35,11 +56,13 @@ def timers(context: Context) -> dict[str, Callable[[], float]]:
         common.verify("mylib", call(), expected)
         name = common.size_name(size)
         if x.is_cuda:
-            found[name] = common.in_graph(call, 50)
+            for family, each in {"allreduce": call, **other_kernels(context, x)}.items():
+                found[f"{family}, {name}"] = common.in_graph(each, 50)
+                KEPT.append(each)
         if size == SIZES[0] or not x.is_cuda:
             # In place, since the allocator's page faults would decide the time.
             in_place = functools.partial(torch.ops.mylib.car_allreduce_, x.clone(), op="avg")
-            found[f"{name}, eager"] = common.on_clock(in_place, 300 if size < MIB else 10)
+            found[f"eager allreduce, {name}"] = common.on_clock(in_place, 300 if size < MIB else 10)
     return found
 
 
@@ -79,7 +102,8 @@ def main(wheel: Path) -> None:
         world_sizes = [2] if placement(1) == "cpu" else [2, 4, 8]
         rows = [row for size in world_sizes for row in compare(size, Path(other))]
     print("\nMicroseconds a call\n")
-    common.print_table(["W", "Size", "Installed", "The wheel", "Ratio"], rows)
-    mean = statistics.geometric_mean(row[-1] for row in rows)
-    verdict = "met" if mean <= LIMIT else "MISSED"
-    print(f"The geometric mean is {mean:.3f}; the limit of {LIMIT} is {verdict}")
+    common.print_table(["W", "Call", "Installed", "The wheel", "Ratio"], rows)
+    for family in dict.fromkeys(row[1].partition(",")[0] for row in rows):
+        mean = statistics.geometric_mean(row[-1] for row in rows if row[1].startswith(f"{family},"))
+        verdict = "met" if mean <= LIMIT else "MISSED"
+        print(f"{family}: the geometric mean is {mean:.3f}; the limit of {LIMIT} is {verdict}")

@@ -21,7 +21,7 @@ class Plan:
     """How an allreduce would run."""
 
     route: str
-    """"custom" or "nccl"."""
+    """"custom", "nccl" or "hierarchical"."""
     algorithm: str
     """"one_shot", "two_shot" or "nccl"."""
     wire_bytes: int

@@ -85,7 +85,7 @@ def of_commands():
 
 
 def variables():
-    files = [*ROOT.glob("src/*/*.cpp"), *ROOT.glob("ops/**/*.py")]
+    files = [*ROOT.glob("src/**/*.cpp"), *ROOT.glob("ops/**/*.py")]
     for name in {name for file in files for name in re.findall(r'"(MYLIB_\w+)"', file.read_text())}:
         yield f"{name} is read from the environment"
 

@@ -87,3 +87,10 @@ def test_broken_links_are_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# Own heading\n" + "".join(f"[text]({link})\n" for link in good + bad))
     assert broken_links(page) == bad
+
+
+def test_the_tutorial_shows_the_code_that_the_tests_build():
+    built = "".join(file.read_text() for file in ROOT.glob("docs/examples/add_allreduce.*"))
+    shown = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert len(shown) == 3
+    assert [code for code in shown if code not in built] == []

@@ -108,7 +108,7 @@ def test_a_failed_broadcast_poisons_all_but_its_root(ctx, route, dtype):
 
 @pytest.mark.parametrize("route", ["nccl", "across_hosts"])
 @on_ranks(3)
-def test_sealed_messages(ctx, route):
+def test_messages_with_checksums(ctx, route):
     dst, src = (ctx.rank + 1) % 3, (ctx.rank - 1) % 3
     with connect(ctx, route):
         for count, layout in zip([0, 1, 8, 13, 700_001], LAYOUTS, strict=True):
@@ -190,7 +190,7 @@ def test_a_collective_takes_no_message_for_its_part(ctx, route):
     with connect(ctx, route, timeout=20) as comm:
         assert (alltoall(x, **DOOMED) == 1).all()
         if ctx.rank == 0:
-            # With its seal, it is as long as a part.
+            # With its checksum, it is as long as a part.
             send(x[:2] * 5, 1, **DOOMED)
         errors = errors_of(comm, lambda: alltoall(x, **DOOMED))
         said = "has not received it" if route == "nccl" else "ranks disagree on it"
