@@ -11,7 +11,7 @@
 namespace mylib {
 namespace {
 
-// Returns the output, unless it is in place.
+// Returns the output, unless the call is in place.
 std::optional<Tensor> run(const StableIValue* stack, bool inPlace) {
   AllreduceArguments arguments(stack);
   const Tensor& input = arguments.input;
@@ -55,7 +55,7 @@ constexpr std::array<Definition, 1> kDefinitions{{
 
 MYLIB_REGISTER_COLLECTIVES(kDefinitions)
 
-// It is traced as the other's twin and a copy.
+// The in-place operator has no twin. It is traced as the twin of car_allreduce and a copy.
 STABLE_TORCH_LIBRARY_FRAGMENT(mylib, library) {
   library.def(
       "car_allreduce_(Tensor(a!) input, Tensor? bias=None, *, str op=\"sum\", str codec=\"none\", "

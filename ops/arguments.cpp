@@ -22,7 +22,7 @@ Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle t
 }
 
 std::optional<car::DType> dtypeOf(AtenTensorHandle tensor) {
-  // In the order of car::DType.
+  // The codes are in the order of car::DType.
   static const std::array kCodes{aoti_torch_dtype_float32(),  aoti_torch_dtype_float16(),
                                  aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float64(),
                                  aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
@@ -237,7 +237,7 @@ namespace {
 
 using Type = torch::headeronly::ScalarType;
 
-// The bytes of a NaN, for the types that are only moved and have one.
+// Returns the byte that a NaN is made of, for the types that are only moved and have a NaN.
 uint8_t poisonOf(Type type) {
   switch (type) {
     case Type::Float8_e4m3fnuz:
@@ -321,7 +321,7 @@ car::Stream currentStream(car::Device device) {
   if (device.type == car::DeviceType::kCpu) {
     return nullptr;
   }
-  // It lives in a library that CPU builds of torch lack.
+  // The function lives in a library that CPU builds of torch lack.
   static const auto kGetStream = [] {
     void* library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
     void* found =

@@ -1,5 +1,5 @@
-// From the dispatcher's stack to the library's types. Uses the C shims alone, since the wrappers in
-// torch's headers allocate, and some releases of them leak strings.
+// Converts arguments from the dispatcher's stack to the library's types. It uses the C shims alone,
+// since the wrappers in torch's headers allocate, and some releases of them leak strings.
 #pragma once
 
 #include <torch/csrc/stable/c/shim.h>
@@ -35,7 +35,7 @@ inline int64_t unboxInteger(StableIValue boxed) {
   return static_cast<int64_t>(boxed);
 }
 
-/// These take over their argument.
+/// The unbox functions take ownership of their argument.
 template <class Unbox>
 auto unboxOptional(StableIValue boxed, const Unbox& unbox) {
   const std::unique_ptr<StableIValue> inner(reinterpret_cast<StableIValue*>(boxed));
@@ -58,7 +58,7 @@ std::vector<Item> unboxList(StableIValue boxed) {
   return items;
 }
 
-/// A `ScalarType?`, as one of torch's codes.
+/// Returns a `ScalarType?` argument as one of torch's dtype codes.
 inline std::optional<int32_t> unboxDType(StableIValue boxed) {
   return unboxOptional(boxed, [](StableIValue inner) { return static_cast<int32_t>(inner); });
 }
@@ -72,20 +72,21 @@ class Tensor {
   /// Hands the tensor over to the stack.
   StableIValue box() &&;
 
-  /// Nothing for devices other than the CPU and CUDA.
+  /// Returns nothing for devices other than the CPU and CUDA.
   std::optional<car::Device> device() const;
 
-  /// Throws std::invalid_argument, naming `argument`, unless it is strided and on `device`.
+  /// Throws std::invalid_argument, naming `argument`, unless this is strided and on `device`.
   void requireOn(const char* argument, car::Device device) const;
 
-  /// Likewise, and unless it can be reduced.
+  /// These throw as `requireOn` does, and also for a dtype that cannot be reduced.
   car::TensorView view(const char* argument, car::Device device) const;
   car::TensorView mutableView(const char* argument, car::Device device) const;
 
-  /// Likewise. It has no place in a table yet.
+  /// Throws as `requireOn` does, and also unless the tensor is a matrix whose dtype fits `format`.
+  /// The caller sets the shard's place in its table.
   car::Shard asShard(car::TableFormat format, car::Device device) const;
 
-  /// One of torch's codes.
+  /// Returns one of torch's dtype codes.
   int32_t dtype() const;
   std::optional<car::DType> knownDType() const;
   std::span<const int64_t> sizes() const;
@@ -94,19 +95,20 @@ class Tensor {
   const void* data() const;
   void* mutableData() const;
 
-  /// Dense, on this one's device. `byColumn` stores the last dimension as the outermost.
+  /// Returns a new dense tensor on this one's device. `byColumn` stores the last dimension as the
+  /// outermost.
   Tensor empty(std::span<const int64_t> sizes, int32_t dtype, bool byColumn = false) const;
   static Tensor bytesOnGpu(size_t count, int index);
   Tensor emptyLike() const { return empty(sizes(), dtype()); }
 
-  /// This tensor if it is dense and aligned to 16 bytes, or else a copy that is. Throws as `view`
-  /// does for one that is sparse.
+  /// Returns this tensor if it is dense and aligned to 16 bytes, or else a copy that is. Throws as
+  /// `view` does for a sparse tensor.
   Tensor flat(const char* argument) &&;
 
-  /// Other elements from the same first one on.
+  /// Returns a view with other sizes and strides, which starts at the same first element.
   Tensor strided(std::span<const int64_t> sizes, std::span<const int64_t> strides) const;
 
-  /// Laid out as by `empty`.
+  /// Returns a copy that is laid out as `empty` would lay it out.
   Tensor copy(int32_t dtype, bool byColumn = false) const;
   void fillFrom(const Tensor& source) const;
 
@@ -139,8 +141,8 @@ class Moved {
 std::optional<car::TensorView> viewOf(const std::optional<Tensor>& tensor, const char* argument,
                                       car::Device device);
 
-/// Takes the enumeration's values from `first` to `last`, and else throws std::invalid_argument
-/// with their names.
+/// Returns the enumerator from `first` to `last` that `text` names. If there is none, throws
+/// std::invalid_argument with their names.
 template <class Enum>
 Enum parse(std::string_view text, const char* argument, Enum last, Enum first = {}) {
   for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value) {
@@ -163,7 +165,7 @@ car::Kernel parseKernel(std::string_view text);
 car::Transport parseTransport(std::string_view text);
 car::DeviceType parseDeviceType(std::string_view text);
 
-/// Null on the CPU.
+/// Returns torch's current stream, or null on the CPU.
 car::Stream currentStream(car::Device device);
 
 int32_t torchDeviceType(car::DeviceType type);

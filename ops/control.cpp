@@ -54,7 +54,7 @@ bool boolean(StableIValue boxed) {
   return torch::stable::detail::to<bool>(boxed);
 }
 
-// mylib/_tuning.py flattens them.
+// Rebuilds the tunings that mylib/_tuning.py has flattened into two lists.
 std::vector<car::Tuning> tuningsOf(const std::vector<Text>& texts,
                                    const std::vector<int64_t>& numbers) {
   std::vector<car::Tuning> tunings;
@@ -95,7 +95,8 @@ void open(StableIValue* stack) {
     car::Communicator::decline(store, rank, error.what());
     throw;
   }
-  // Torch's cache may hold all free memory. It lends on the current stream, which is the call's.
+  // Torch's cache may hold all free memory, so temporary memory comes from torch. It allocates on
+  // the current stream, which is the call's.
   options.borrow = [index = options.device.index](size_t bytes, car::Stream /*stream*/) {
     const auto owner = std::make_shared<Tensor>(Tensor::bytesOnGpu(bytes, index));
     return std::shared_ptr<void>(owner, const_cast<void*>(owner->data()));
@@ -170,7 +171,7 @@ void refuse(StableIValue* stack) {
   communicator->refuse(currentStream(communicator->device()));
 }
 
-// Their peers are not known.
+// Refuses a send or a receive whose peer is not known.
 void refuseMessages(StableIValue* stack) {
   const auto communicator = registry::byHandle(unboxInteger(stack[0]));
   const std::optional<int> any = -1;

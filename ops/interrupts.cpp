@@ -11,7 +11,7 @@ Function* find(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
-// From Python's stable ABI. All null in a process without Python.
+// Functions of Python's stable ABI. All are null in a process without Python.
 struct Python {
   int (*isInitialized)() = find<int()>("Py_IsInitialized");
   int (*takeGil)() = find<int()>("PyGILState_Ensure");

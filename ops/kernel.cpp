@@ -8,14 +8,14 @@
 namespace mylib {
 namespace {
 
-// As c10 has it.
+// This has the layout of c10::SourceLocation.
 struct SourceLocation {
   const char* function;
   const char* file;
   uint32_t line;
 };
 
-// Several times the size of a c10::Error.
+// This is several times the size of a c10::Error.
 constexpr size_t kErrorBytes = 2048;
 
 void* findInTorch(const char* symbol) {
@@ -24,8 +24,9 @@ void* findInTorch(const char* symbol) {
 }
 
 // Torch 2.11 turns std::invalid_argument into ValueError, but 2.16 does that only for
-// c10::ValueError, which the stable ABI cannot throw. So that is made by hand, from symbols that
-// are looked up at run time. It adds nothing to its base, c10::Error.
+// c10::ValueError, which the stable ABI cannot throw. So this function builds that exception
+// itself, from symbols that are looked up at run time. The type adds nothing to its base,
+// c10::Error.
 void throwTorchError(const char* typeSymbol, const char* message) {
   auto* const type = static_cast<std::type_info*>(findInTorch(typeSymbol));
   static const auto kConstruct = reinterpret_cast<void (*)(void*, SourceLocation, std::string)>(

@@ -5,7 +5,7 @@
 namespace mylib {
 namespace {
 
-// Nothing if its rows are not evenly spaced.
+// Returns nothing if the tensor's rows are not evenly spaced.
 std::optional<car::Matrix> asMatrix(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();

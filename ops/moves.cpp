@@ -21,7 +21,7 @@ Sizes unboxSplits(StableIValue boxed) {
   return unboxOptional(boxed, unboxList<int64_t>).value_or(Sizes{});
 }
 
-// So that one beyond an int is not taken for another.
+// The rank is clamped, so that one beyond the range of an int is not taken for another rank.
 int unboxRank(StableIValue boxed) {
   using Limits = std::numeric_limits<int>;
   return static_cast<int>(std::clamp<int64_t>(unboxInteger(boxed), Limits::min(), Limits::max()));
@@ -34,7 +34,7 @@ void checkWorldSize(StableIValue boxed, const Target& target) {
   }
 }
 
-// Counted from the front, since a view as bytes has one more at the back.
+// Returns `dim` counted from the front, since a view as bytes has one more dimension at the back.
 int dimOf(const Tensor& input, int64_t dim, const char* argument) {
   const int64_t dims = std::ssize(input.sizes());
   if (dim < -dims || dim >= dims) {
@@ -44,7 +44,7 @@ int dimOf(const Tensor& input, int64_t dim, const char* argument) {
   return static_cast<int>(dim < 0 ? dim + dims : dim);
 }
 
-// The library refuses bad splits. Until then, this need only be some size.
+// The library refuses bad splits later, so for those this may return any size.
 int64_t sumOf(const Sizes& splits, const Target& target) {
   int64_t sum = 0;
   for (const int64_t size : splits) {
@@ -61,8 +61,8 @@ Tensor resized(const Tensor& input, int dim, int64_t size) {
   return input.empty(shape, input.dtype());
 }
 
-// `allocate` checks the arguments and returns the output, which `call(its view, the input's)`
-// fills.
+// `allocate` checks the arguments and returns the output. `call(input's view, output's view)` then
+// fills it.
 template <class Allocate, class Call>
 StableIValue filled(const Target& target, const Tensor& input, const Allocate& allocate,
                     const Call& call) {
@@ -159,8 +159,8 @@ void sendRecv(StableIValue* stack) {
 
 enum class Verb : uint8_t { kBroadcast, kSend, kRecv };
 
-// They take a tensor, a rank and a group's name, and return nothing. A twin changes no argument: it
-// returns what would have been written, or for a send an empty tensor.
+// Broadcast, send and recv take a tensor, a rank and a group's name, and return nothing. A twin
+// changes no argument: it returns what would have been written, or for a send an empty tensor.
 template <Verb kVerb, bool kIsTwin>
 void addressed(StableIValue* stack) {
   constexpr std::array kArguments{"tensor", "input", "output"};

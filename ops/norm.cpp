@@ -11,7 +11,7 @@
 namespace mylib {
 namespace {
 
-// What both operators have. Their schemas end with weight_offset, codec and group_name.
+// The arguments of both operators. Their schemas end with weight_offset, codec and group_name.
 struct Norm {
   Norm(const StableIValue* stack, const StableIValue* ending)
       : input(stack[0]),
@@ -23,7 +23,7 @@ struct Norm {
         options{.eps = std::bit_cast<double>(stack[3]),
                 .weightOffset = std::bit_cast<double>(ending[0])} {}
 
-  /// Returns room for residual_out.
+  /// Converts the arguments, and returns a new tensor for residual_out.
   Tensor convert() {
     inputView = input.view("input", target.device);
     weightView = weight.view("weight", target.device);

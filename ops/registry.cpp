@@ -16,11 +16,12 @@ struct Table {
   std::mutex mutex;
   int64_t lastHandle = 0;
   std::map<int64_t, Communicator> byHandle;
-  /// By device type. A name whose communicators are closed stays, for the error's sake.
+  /// Each name has a communicator for each device type. A name stays after they are closed, so that
+  /// the error can say so.
   std::map<std::string, std::array<Communicator, 2>, std::less<>> byName;
 };
 
-// Never destroyed: by then CUDA may be gone.
+// The table is never destroyed, because CUDA may be gone by the time the process exits.
 Table& table() {
   static auto* const instance = new Table;
   return *instance;

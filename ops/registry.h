@@ -14,16 +14,16 @@ using Communicator = std::shared_ptr<car::Communicator>;
 
 int64_t add(Communicator communicator);
 
-/// Takes the name from any other communicator of the same device type.
+/// Gives the communicator a name, which any other communicator of the same device type loses.
 void bind(int64_t handle, std::string_view name);
 
-/// Returns null if it was removed before.
+/// Returns the removed communicator, or null if it was removed before.
 Communicator remove(int64_t handle);
 
-/// Throws car::Error once it has been removed.
+/// Throws car::Error if the communicator has been removed.
 Communicator byHandle(int64_t handle);
 
-/// Prefers the one for `device`. Throws, with the remedy, if there is none of that name.
+/// Prefers the communicator for `device`. Throws, with the remedy, if there is none of that name.
 Communicator byName(std::string_view name, std::optional<car::Device> device);
 
 }  // namespace mylib::registry

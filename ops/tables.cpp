@@ -31,7 +31,7 @@ car::OutOfRange parseOutOfRange(const Text& text) {
   return parse(text.view(), "out_of_range", car::OutOfRange::kZero);
 }
 
-// That of the shards if they are dense and agree, and else float32.
+// The default dtype is that of the shards if they are dense and agree, and otherwise float32.
 int32_t outputType(std::optional<int32_t> asked, std::span<const TableArguments> tables) {
   const int32_t first = tables[0].shard.dtype();
   const bool common =
@@ -69,7 +69,7 @@ void embedding(StableIValue* stack) {
   stack[0] = std::move(output).box();
 }
 
-// What the two bag operators share.
+// The arguments that the two bag operators share.
 struct BagArguments {
   Tensor indices;
   Tensor offsets;

@@ -1,4 +1,4 @@
-// The communicator that a call has reached.
+// The communicator, device and stream that an operator's call goes to.
 #pragma once
 
 #include "arguments.h"
@@ -13,7 +13,7 @@ class Target {
         device(communicator->device()),
         stream(currentStream(device)) {}
 
-  /// Returns what `convert` does. If that throws, the call counts as refused.
+  /// Returns the result of `convert`. If that throws, the call counts as refused.
   template <class Convert>
   auto prepare(const Convert& convert) const {
     try {
@@ -27,7 +27,7 @@ class Target {
   registry::Communicator communicator;
   car::Device device;
   car::Stream stream;
-  /// Of a send and a receive.
+  /// These are the peers of a send and of a receive. A collective has neither.
   std::optional<int> dst;
   std::optional<int> src;
 };

@@ -7,11 +7,12 @@
 
 namespace car {
 
-/// The size of the codes of `count` elements. No function here takes `Codec::kNone`.
+/// Returns the size in bytes of the codes of `count` elements. No function here takes
+/// `Codec::kNone`.
 size_t encodedBytes(Codec codec, int64_t count);
 
-/// The tensor is floating and dense. It and the codes lie apart on `device`, each aligned to 16
-/// bytes. On a GPU the work is queued on `stream`.
+/// The tensor must be floating and dense. It and the codes must be on `device`, aligned to 16
+/// bytes, and must not overlap. On a GPU the work is queued on `stream`.
 void encode(Device device, Codec codec, const TensorView& input, void* codes,
             Stream stream = nullptr);
 void decode(Device device, Codec codec, const void* codes, const TensorView& output,

@@ -6,11 +6,11 @@
 
 namespace car {
 
-/// Each rank's size along a dimension. Without any, all have the same.
+/// Each rank's size along a dimension. If it is empty, all ranks have the same size.
 using Splits = std::span<const int64_t>;
 
 struct ReduceScatterOptions {
-  /// A negative one counts from the end.
+  /// A negative dimension counts from the end.
   int dim = 0;
   Splits splits{};
   ReduceOp op = ReduceOp::kSum;
@@ -23,9 +23,10 @@ struct AllGatherOptions {
   Codec codec = Codec::kNone;
 };
 
-/// Along the first dimension. Either all ranks give splits, of one kind at least, or none does.
+/// An all-to-all splits the first dimension. Either every rank gives at least one of the two lists
+/// of splits, or no rank gives any.
 struct AllToAllOptions {
-  /// What this rank gets from each, and what it has for each.
+  /// These are the sizes that this rank receives from each rank, and that it sends to each.
   Splits outputSplits{};
   Splits inputSplits{};
   Codec codec = Codec::kNone;

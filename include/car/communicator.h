@@ -22,32 +22,33 @@ namespace car {
 /// `device.type`, `maxBytes`, `deterministic` and `transport` must be the same on all ranks.
 struct Options {
   Device device{};
-  /// The longest wait for a peer.
+  /// A wait for a peer fails after this time.
   std::chrono::duration<double> timeout = std::chrono::seconds(600);
-  /// Messages above it go to NCCL, where there is one. The default depends on the link.
+  /// Larger messages go to NCCL, if the group has it. The default depends on the link.
   std::optional<size_t> maxBytes{};
-  /// Reduce in rank order on the NCCL route too.
+  /// Whether to reduce in rank order on the NCCL route too.
   bool deterministic = false;
   Transport transport = Transport::kAuto;
   /// Whether to load NCCL if the process has not.
   bool loadNccl = true;
-  /// Polled during long waits on the host, by the thread that waits. Return true to end the wait
-  /// with `Interrupted`.
+  /// A thread polls this during its long waits on the host. Return true to end the wait with
+  /// `Interrupted`.
   std::function<bool()> interrupted{};
-  /// Lends GPU memory, aligned to 16 bytes, to a call that needs more than the workspace. It is let
-  /// go as soon as its last use is queued on `stream`. The default is `cudaMallocAsync`.
+  /// Allocates temporary GPU memory, aligned to 16 bytes, for a call that needs more than the
+  /// workspace. The pointer is released as soon as its last use is queued on `stream`. The default
+  /// is `cudaMallocAsync`.
   std::function<std::shared_ptr<void>(size_t bytes, Stream stream)> borrow{};
-  /// All ranks follow the first of rank 0's that is for their hardware.
+  /// All ranks follow the first of rank 0's tunings that is for their hardware.
   std::vector<Tuning> tunings{};
 };
 
 struct Plan {
   Route route = Route::kCustom;
   Algorithm algorithm = Algorithm::kOneShot;
-  /// Payload that one rank sends, after any codec.
+  /// One rank sends this many bytes of payload, after any codec.
   uint64_t wireBytes = 0;
   std::string reason;
-  /// On the custom route, for two ranks or more and no codec.
+  /// The kernel is named only on the custom route, for two ranks or more and no codec.
   std::optional<Kernel> kernel{};
 };
 
@@ -57,13 +58,14 @@ struct Stats {
     uint64_t bytes = 0;
   };
 
-  /// As issued from the host: a captured call counts once, however often it is replayed.
+  /// Calls are counted as the host issues them, so a captured call counts once, however often it is
+  /// replayed.
   Traffic custom;
   Traffic nccl;
   size_t workspaceBytes = 0;
-  /// Calls that this rank has skipped for bad arguments.
+  /// This rank has skipped this many calls because of bad arguments.
   uint64_t refusals = 0;
-  /// Only in a group that has this route.
+  /// This is set only in a group that has the hierarchical route.
   std::optional<Traffic> hierarchical{};
 };
 
@@ -73,10 +75,11 @@ class Communicator {
   /// Collective. Succeeds, falls back or throws on all ranks together.
   Communicator(Store& store, int rank, int worldSize, const Options& options = {});
 
-  /// Takes the place of this rank's constructor call, and makes the peers' throw with `reason`.
+  /// Takes the place of this rank's constructor call, and makes the peers' constructors throw with
+  /// `reason`.
   static void decline(Store& store, int rank, const std::string& reason);
 
-  /// Closes.
+  /// Closes the communicator.
   ~Communicator();
 
   Communicator(const Communicator&) = delete;
@@ -86,52 +89,55 @@ class Communicator {
   int worldSize() const;
   Device device() const;
 
-  /// The count and kind of the devices, and their link. It is the same on all ranks.
+  /// Describes the count and kind of the devices, and their link. The text is the same on all
+  /// ranks.
   const std::string& hardware() const;
 
-  /// Collective. `output` has the shape and dtype of `input`, and is either the same tensor or
-  /// apart from it. On a GPU the call is queued on `stream`, which may be capturing. The stream of
+  /// Collective. `output` has the shape and dtype of `input`, and either is the same tensor or does
+  /// not overlap it. On a GPU the call is queued on `stream`, which may be capturing. The stream of
   /// the latest call must live until the next call, `check()` or `close()` has returned.
   void allreduce(const TensorView& input, const TensorView& output,
                  const AllreduceOptions& options = {}, Stream stream = nullptr);
 
   /// Collective. `output` has the shape of `indices` and then a row's. It is dense, and on a GPU
-  /// aligned to 16 bytes. Indices are the same on all ranks. A bad one throws std::out_of_range: on
-  /// a GPU, from the next `check()`.
+  /// aligned to 16 bytes. The indices must be the same on all ranks. A bad index throws
+  /// std::out_of_range, which on a GPU comes from the next `check()`.
   void embedding(const Shard& shard, const TensorView& indices, const TensorView& output,
                  OutOfRange outOfRange = OutOfRange::kError, Stream stream = nullptr);
 
-  /// Likewise. `offsets` has where each bag starts in `indices`, table by table.
-  /// `output` has a row for each sample and the tables' sums side by side.
+  /// Collective. The rules of `embedding` for the indices and the output's memory apply. `offsets`
+  /// says where each bag starts in `indices`, table by table. `output` has a row for each sample,
+  /// with the tables' sums side by side.
   void embeddingBags(std::span<const Shard> shards, const TensorView& indices,
                      const TensorView& offsets, const TensorView& output,
                      const BagOptions& options = {}, Stream stream = nullptr);
 
-  /// Collective. `values` has a row for each index. Calls `allocate` once, and fills it with the
-  /// distinct indices of all ranks, in order, and their sums. It waits for `stream`, which cannot
-  /// be capturing, to learn their count.
+  /// Collective. `values` has a row for each index. Calls `allocate` once, and fills that memory
+  /// with the distinct indices of all ranks, in order, and their sums. It waits for `stream`, which
+  /// cannot be capturing, to learn their count.
   void sparseAllreduce(const TensorView& indices, const TensorView& values, int64_t tableRows,
                        const SparseAllocator& allocate, const SparseOptions& options = {},
                        Stream stream = nullptr);
 
   /// Collective. `residualOut` gets the sum plus any residual, and `normed` the RMSNorm of its
-  /// rows. Both are like `input`, dense, and apart from `weight`, the residual and each other. On a
-  /// GPU they are aligned to 16 bytes, and `normed` is apart from all inputs.
+  /// rows. Both are dense, with the shape and dtype of `input`, and must not overlap `weight`, the
+  /// residual or each other. On a GPU they are aligned to 16 bytes, and `normed` overlaps no input.
   void allreduceRmsNorm(const TensorView& input, const TensorView& weight, const TensorView& normed,
                         const TensorView& residualOut, const NormOptions& options = {},
                         Stream stream = nullptr);
 
-  /// Likewise. The codes and the scales too are apart from all those.
+  /// Collective. Does what `allreduceRmsNorm` does, and quantizes the normed rows to FP8. The codes
+  /// and the scales take the place of `normed` in its rules on overlap.
   void allreduceRmsNormFp8(const TensorView& input, const TensorView& weight,
                            const Fp8Output& normed, const TensorView& residualOut,
                            const NormOptions& options = {}, Stream stream = nullptr);
 
   /// Collective. `output` gets the sum over the ranks of `input` times the transposed `weight`. It
-  /// is dense, with a row for each of `input`, and on a GPU aligned to 16 bytes.
+  /// is dense, with a row for each row of `input`, and on a GPU aligned to 16 bytes.
   void linear(const Matrix& input, const Matrix& weight, const TensorView& output,
               const LinearOptions& options = {}, Stream stream = nullptr);
 
-  /// These four are collective. An output lies apart from its input.
+  /// These four are collective. An output must not overlap its input.
   void reduceScatter(const TensorView& input, const TensorView& output,
                      const ReduceScatterOptions& options = {}, Stream stream = nullptr);
   void allGather(const TensorView& input, const TensorView& output,
@@ -140,29 +146,29 @@ class Communicator {
                 const AllToAllOptions& options = {}, Stream stream = nullptr);
   void broadcast(const TensorView& tensor, int root, Stream stream = nullptr);
 
-  /// Each pair's sends and receives match in order, apart from the collectives. A send may wait for
-  /// its receive. Between GPUs they need NCCL.
+  /// The sends and receives of each pair of ranks match in order, independently of the collectives.
+  /// A send may wait for its receive. Between GPUs they need NCCL.
   void send(const TensorView& input, int peer, Stream stream = nullptr);
   void recv(const TensorView& output, int peer, Stream stream = nullptr);
 
-  /// Both at once, so that neither waits for the other.
+  /// Sends and receives at once, so that neither waits for the other.
   void sendRecv(const TensorView& input, int dst, const TensorView& output, int src,
                 Stream stream = nullptr);
 
-  /// What `allreduce` would do. Sends nothing.
+  /// Returns what `allreduce` would do, and sends nothing.
   Plan explain(const TensorView& input, const AllreduceOptions& options = {}) const;
 
   Stats stats() const;
 
-  /// Collective, with one size on all ranks. Memory that peers read in place, valid for as long as
-  /// the pointer lives.
+  /// Collective, with the same size on all ranks. Returns memory that peers read in place, which is
+  /// valid for as long as the pointer lives.
   std::shared_ptr<void> allocate(size_t bytes);
 
   /// Says that this rank skips a call that its peers may make, so that its next call cannot pair
   /// with that one. `allreduce` does so itself when it refuses an argument.
   void refuse(Stream stream = nullptr) noexcept;
 
-  /// The same for a send to `dst`, a receive from `src`, or both.
+  /// Says that this rank skips a send to `dst`, a receive from `src`, or both.
   void refuseMessages(std::optional<int> dst, std::optional<int> src,
                       Stream stream = nullptr) noexcept;
 
@@ -173,8 +179,9 @@ class Communicator {
   /// Fails the communicator, which ends its waits, on the GPU and in other threads too.
   void cancel() noexcept;
 
-  /// Local and idempotent. Waits as `check` does, but throws nothing except `Interrupted`. A call
-  /// that another thread is in gets a second to end, and is then cancelled.
+  /// Closes this rank's end. It is not collective, and may be called again. It waits as `check`
+  /// does, but throws nothing except `Interrupted`. A call that another thread is in gets a second
+  /// to end, and is then cancelled.
   void close(Stream stream = nullptr);
 
  private:

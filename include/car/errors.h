@@ -1,5 +1,5 @@
-// What the library throws, besides std::invalid_argument for an argument that it refuses, and
-// std::out_of_range for an index.
+// The library's exceptions. It also throws std::invalid_argument for an argument that it refuses,
+// and std::out_of_range for a bad index.
 #pragma once
 
 #include <stdexcept>

@@ -11,7 +11,7 @@ namespace car {
 struct Matrix {
   const void* data = nullptr;
   DType dtype = DType::kFloat32;
-  /// The elements are e4m3fn, whatever `dtype` says.
+  /// If this is set, the elements are e4m3fn, whatever `dtype` says.
   bool isFp8 = false;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -20,9 +20,9 @@ struct Matrix {
 };
 
 struct LinearOptions {
-  /// As an allreduce's.
+  /// The bias is added once, as `AllreduceOptions::bias` is.
   std::optional<TensorView> bias{};
-  /// For FP8, which needs both: one float32 for the matrix, or one for each row.
+  /// FP8 needs both scales. Each is one float32 for the whole matrix, or one for each row.
   std::optional<TensorView> inputScale{};
   std::optional<TensorView> weightScale{};
   Codec codec = Codec::kNone;

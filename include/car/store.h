@@ -15,7 +15,7 @@ class Store {
 
   virtual void set(const std::string& key, const std::string& value) = 0;
 
-  /// Does not wait for the key to appear.
+  /// Returns nothing if the key is not there yet, and does not wait for it.
   virtual std::optional<std::string> get(const std::string& key) = 0;
 };
 

@@ -19,30 +19,31 @@ enum class OutOfRange : uint8_t { kError, kZero };
 struct Shard {
   const void* data = nullptr;
   TableFormat format = TableFormat::kDense;
-  /// Of a dense table's elements. Those of the other formats are bytes.
+  /// This is the type of a dense table's elements. The other formats' elements are bytes.
   DType dtype = DType::kFloat32;
-  /// In elements. Rows past the table's end are ignored.
+  /// Sizes and strides are in elements. Rows past the table's end are ignored.
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t rowStride = 0;
   int64_t columnStride = 1;
-  /// The number that the first row has in the table.
+  /// The shard's first row has this number in the table.
   int64_t rowOffset = 0;
   int64_t tableRows = 0;
-  /// Needed where rows may be padded: for the `kTbe` formats.
+  /// The `kTbe` formats need this, because their rows may be padded.
   std::optional<int64_t> embeddingDim{};
 };
 
-/// How many values a row stands for. Throws std::invalid_argument if its width fits no such number.
+/// Returns how many values a row stands for. Throws std::invalid_argument if the row's width fits
+/// no such number.
 int64_t embeddingDim(const Shard& shard);
 
 struct BagOptions {
   BagMode mode = BagMode::kSum;
   /// Whether `offsets` ends with the end of the last bag. Otherwise that is the end of `indices`.
   bool includeLastOffset = false;
-  /// Left out of sums and counts. A negative one counts from the table's end.
+  /// This index is left out of sums and counts. A negative one counts from the table's end.
   std::optional<int64_t> paddingIndex{};
-  /// One for each index, for sums.
+  /// There is one weight for each index. Only `BagMode::kSum` takes weights.
   std::optional<TensorView> weights{};
   OutOfRange outOfRange = OutOfRange::kError;
   Codec codec = Codec::kNone;
@@ -51,7 +52,7 @@ struct BagOptions {
 };
 
 struct SparseOptions {
-  /// `kSum` or `kAvg`.
+  /// The op must be `kSum` or `kAvg`.
   ReduceOp op = ReduceOp::kSum;
   Codec codec = Codec::kNone;
 };

@@ -10,21 +10,21 @@
 
 namespace car {
 
-/// The ways of an allreduce without a codec on the custom route. All give the same bits.
+/// The kernels for an allreduce without a codec on the custom route. All give the same bits.
 enum class Kernel : uint8_t { kPushOneShot, kPushTwoShot, kPullOneShot, kPullTwoShot };
 
 struct Tuning {
   struct Range {
-    /// In bytes. It starts where the range before it ends.
+    /// The range ends at this size in bytes. It starts where the range before it ends.
     size_t upTo = 0;
     Kernel kernel = Kernel::kPullTwoShot;
   };
 
-  /// The `Communicator::hardware()` that it is for. Empty for any.
+  /// The tuning is for this `Communicator::hardware()`, or for any if this is empty.
   std::string hardware{};
-  /// The planner decides beyond the last, and where a kernel cannot take a call.
+  /// The planner decides beyond the last range, and where a kernel cannot take a call.
   std::vector<Range> ranges{};
-  /// The default of `Options::maxBytes`.
+  /// This becomes the default of `Options::maxBytes`.
   std::optional<size_t> maxBytes{};
 };
 

@@ -1,4 +1,4 @@
-// The words of the API: element types, reductions, devices and tensors.
+// The basic types of the API: element types, reductions, devices and tensors.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,7 @@ enum class DeviceType : uint8_t { kCpu, kCuda };
 
 struct Device {
   DeviceType type = DeviceType::kCpu;
-  /// The CUDA device's number in this process. Ignored on the CPU.
+  /// This is the CUDA device's number in this process. The CPU ignores it.
   int index = 0;
 };
 
@@ -40,25 +40,25 @@ struct TensorView {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
   std::span<const int64_t> sizes{};
-  /// In elements, none negative. Empty means row-major and dense.
+  /// Strides are in elements, and none is negative. Without any, the tensor is row-major and dense.
   std::span<const int64_t> strides{};
-  /// With kByte, any number for what the bytes stand for. Ranks must agree on it.
+  /// With kByte, the tag is any number that says what the bytes stand for. Ranks must agree on it.
   uint8_t tag = 0;
-  /// With kByte, what a failed GPU call leaves in each byte of an output.
+  /// With kByte, a failed GPU call leaves this value in each byte of an output.
   uint8_t poison = 0;
 };
 
 struct AllreduceOptions {
   ReduceOp op = ReduceOp::kSum;
   Algorithm algorithm = Algorithm::kAuto;
-  /// Added once. It has the input's dtype, and its shape or its last dimension's. It holds the
-  /// same values on every rank.
+  /// The bias is added once. It has the input's dtype, and the shape of the input or of its last
+  /// dimension. It holds the same values on every rank.
   std::optional<TensorView> bias{};
-  /// For sums and averages of floating types.
+  /// A codec serves only sums and averages of floating types.
   Codec codec = Codec::kNone;
 };
 
-/// The spellings that the torch operators use, such as "bfloat16" and "two_shot".
+/// These return the spellings that the torch operators use, such as "bfloat16" and "two_shot".
 std::string_view name(DType dtype);
 std::string_view name(ReduceOp op);
 std::string_view name(Codec codec);

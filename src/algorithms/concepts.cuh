@@ -20,15 +20,15 @@ struct Batch {
 /// The `Args` of a Source or an Epilogue are a kernel argument. Most need none.
 struct NoArgs {};
 
-/// A Source and an Epilogue are constructed before `pdlWait`, and must touch no memory there.
+/// The constructors of a Source and an Epilogue run before `pdlWait`, and must touch no memory.
 template <class S>
 concept Source = requires(const S& source, const FusedTask& task, const typename S::Args& args) {
   S(task, args);
-  // Returns the input's vector at an index, or anything if it is not wanted. No other thread helps.
+  // Returns the input's vector at an index, or anything if unwanted. Each thread calls it alone.
   { source.loadIf(true, 0U) } -> std::same_as<Vector>;
 };
 
-/// Turns the ranks' vectors into one. In two-shot, only the owner of a slice does this.
+/// A Reducer turns the ranks' vectors into one. In two-shot, only a slice's owner does this.
 template <class R>
 concept Reducer = requires(const R& reducer, const Vector (&values)[2], Vector prefetched) {
   typename R::Element;

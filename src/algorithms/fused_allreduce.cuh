@@ -9,7 +9,7 @@
 
 namespace car {
 
-/// The streamed kernel works on frames, and here serves only the plain allreduce.
+/// The streamed kernel works on frames, so this Launcher serves only the plain allreduce.
 template <>
 struct Launcher<Method::kStreamedTwoShot> {
   static void layOut(FusedLaunch& /*call*/) {}

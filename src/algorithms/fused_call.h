@@ -13,7 +13,6 @@ struct Slice {
   uint32_t count;
 };
 
-/// What every allreduce kernel gets.
 struct FusedTask {
   CAR_INLINE uint32_t vectors() const { return divideUp<uint32_t>(bytes, kVectorBytes); }
 
@@ -23,7 +22,7 @@ struct FusedTask {
   std::byte* output;
   uint32_t bytes;
   Reduction reduction;
-  /// A failure fills this. The last kernel of a call fails if any has, so it can fill for all.
+  /// A failure poisons this range. A call's last kernel fails if any has, so it can poison for all.
   std::byte* poisoned;
   uint32_t poisonedBytes;
 
@@ -42,10 +41,10 @@ struct FusedCall {
   Method method;
   const Group& group;
   FusedTask task;
-  /// Where a pull's peers read. An input that is not staged has room for whole vectors, and in
-  /// one-shot it is not the output.
+  /// In a pull, the peers read the input here. An input that is not staged has room for whole
+  /// vectors, and in one-shot it is not the output.
   PeerInput input;
-  /// Where they read if the input is staged, as that of a Source other than a tensor always is.
+  /// The peers read here if the input is staged, as it always is for a Source that is no tensor.
   PeerInput staging;
   Codec codec;
   Stream stream;

@@ -10,7 +10,7 @@ namespace car::fitted {
 /// each block's release slows the others' too.
 inline constexpr uint32_t kPackedBlocks = 16;
 
-/// A pulling thread keeps this many vectors in flight. Twice as many gained nothing.
+/// A pulling thread keeps this many vectors in flight. Twice as many are no faster.
 inline constexpr int kLoadsInFlight = 8;
 
 /// Between two ranks, a thread of a long one-shot push keeps this many vectors in flight.
@@ -25,9 +25,8 @@ inline constexpr uint32_t kTwoShotThreads = 256;
 /// fewer ranks, that kernel delays the closing barrier by more than it gains.
 inline constexpr int kEarlyLaunchCapacity = 8;
 
-/// Over host memory, a streamed kernel has at most this many blocks. Its best number of parts is
-/// the square root of its size in units of kBytesForOnePart, since each part costs a fence and a
-/// flag.
+/// Over host memory, a streamed kernel has at most this many blocks. Each part costs a fence and a
+/// flag, so the best number of parts is the square root of the size in units of kBytesForOnePart.
 inline constexpr uint32_t kStreamedBlocksOnHost = 32;
 inline constexpr double kBytesForOnePart = 64 * kKiB;
 
@@ -43,7 +42,7 @@ constexpr int lookupBatch(int capacity) {
 /// A staged lookup pools its bags with at most this many blocks, four for each of 132 SMs.
 inline constexpr int64_t kPoolingBlocks = 528;
 
-/// Beside a GEMM, an exchange takes its usual blocks divided by this, and the GEMM the other SMs.
+/// Beside a GEMM, an exchange gets its usual blocks divided by this. The GEMM gets the other SMs.
 inline constexpr uint32_t kDivisorBesideGemm = 4;
 
 }  // namespace car::fitted

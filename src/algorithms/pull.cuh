@@ -1,4 +1,4 @@
-// What the pulling allreduce kernels share.
+// The device code that the pulling allreduce kernels share.
 #pragma once
 
 #include "algorithms/grids.cuh"

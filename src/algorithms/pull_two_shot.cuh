@@ -1,9 +1,7 @@
-// Two-shot by pulling, for large messages: each byte crosses the link twice, whatever the world
-// size.
+// Two-shot by pulling, for large messages. Each byte crosses the link twice, at any world size.
 //
 // 1. A rank whose input the peers cannot read in place copies their slices to its staging area.
-// 2. After the opening barrier, rank r reduces slice r of all inputs, into its output and its
-//    result area.
+// 2. After the opening barrier, rank r reduces slice r of all inputs to its output and result area.
 // 3. After the closing barrier, which frees the inputs and publishes the results, each rank copies
 //    the peers' result areas to its output.
 //
@@ -44,8 +42,8 @@ __device__ __forceinline__ void stageSlices(const Group& group, const FusedTask&
   }
 }
 
-/// While a block's threads meet in `complete`, none of them would be loading. So for such an
-/// epilogue the next batch is loaded first, into registers that a smaller batch leaves free.
+/// No thread loads while its block synchronizes in `complete`. So for an epilogue that is not
+/// elementwise, the next batch is loaded first, into registers that a smaller batch leaves free.
 template <int kCapacity, Epilogue E>
 __device__ __forceinline__ void gatherResults(Step& step, const FusedTask& task, E& epilogue) {
   constexpr bool kAhead = !E::kIsElementwise && kCapacity <= 4;

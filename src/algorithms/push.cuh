@@ -1,4 +1,4 @@
-// What the pushing allreduce kernels share.
+// The device code that the pushing allreduce kernels share.
 #pragma once
 
 #include "algorithms/concepts.cuh"
@@ -17,8 +17,7 @@ __device__ inline void letOtherBlocksLaunchDependents() {
   }
 }
 
-/// This is all that a header block does. Plain kernels branch to it first, so that the path of
-/// their data is short.
+/// A header block does only this. Plain kernels branch here first, to keep their data's path short.
 template <Epilogue E>
 __device__ __forceinline__ void onlyExchangeHeaders(const Group& group, const FusedTask& task,
                                                     const E& epilogue) {
@@ -40,8 +39,8 @@ __device__ __forceinline__ void sendWithHeaders(Step& step, const Signature& sig
   }
 }
 
-/// Reduces the vectors that the peers have pushed with this rank's `own`, which are not empty, and
-/// leaves the results there. `slotOf(k, sender)` has a peer's counterpart of `own.value[k]`.
+/// Reduces the peers' pushed vectors into this rank's `own`, none of which may be `kEmpty`.
+/// `slotOf(k, sender)` returns the slot of a peer's counterpart of `own.value[k]`.
 template <int kCapacity, int kCount, Reducer R, class SlotOf>
 __device__ __forceinline__ void reducePushed(ThreadStep& step, uint32_t end, const R& reducer,
                                              Batch<kCount>& own, const SlotOf& slotOf) {
@@ -72,6 +71,7 @@ __device__ __forceinline__ void reducePushed(ThreadStep& step, uint32_t end, con
       }
     }
   });
+  // On a shared GPU, letting the next kernel start before the peers have answered could deadlock.
   pdlLaunchDependents();
 #pragma unroll
   for (int k = 0; k < kCount; ++k) {

@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
     void pushOneShotKernel(CAR_PARAMETER Group group, CAR_PARAMETER FusedTask task,
                            CAR_PARAMETER typename E::Args epilogueArgs,
                            CAR_PARAMETER typename S::Args sourceArgs) {
-  // A short plain sum has a header block, and no thread of it has a second vector.
+  // In a short plain sum, block 0 only exchanges the headers, and no thread has a second vector.
   constexpr bool kOnce = E::kIsPlainSum && kBatch == 1;
   const uint32_t end = task.vectors();
   const S source(task, sourceArgs);

@@ -48,7 +48,7 @@ struct ForeignVectors {
     }
   }
 
-  /// Calls `body(value, its InSlice)` for each of them.
+  /// Calls `body(value, its InSlice)` for each of these vectors.
   template <class Body>
   __device__ __forceinline__ void forEach(const FusedTask& task, const ThreadRange& range,
                                           const Body& body) {

@@ -26,7 +26,7 @@
 
 namespace car {
 
-/// How a message's frames are shared out among the rounds, the blocks and their warps.
+/// The division of a message's frames among the rounds, the blocks and their warps.
 struct FramePartition {
   template <class Wire>
   static FramePartition of(const Group& group, uint32_t frames, uint32_t maxWarps = kMaxWarps) {
@@ -36,8 +36,8 @@ struct FramePartition {
     const uint32_t parts = divideUp(slice, part);
     const uint32_t blocks = std::min(
         {part, group.maxBlocks, group.heapsOnHost ? fitted::kStreamedBlocksOnHost : kMaxBlocks});
-    // A warp for each frame is soonest done. Several parts are bound by the link, which more than
-    // one for each place would only crowd.
+    // One part is fastest with a warp for each frame. Several parts are bound by the link, which
+    // more than one warp for each place in a slice would only crowd.
     const uint32_t workers = divideUp(part, blocks) * (parts > 1 ? 1 : group.worldSize);
     const uint32_t signalling = parts > 1 || workers < maxWarps ? 1 : 0;
     const uint32_t warps =
@@ -56,23 +56,22 @@ struct FramePartition {
     return {blocks, warps * kWarp, stream, group.dependentLaunch};
   }
 
-  /// In frames.
+  /// The first three are lengths in frames. A slice has `parts` parts, and a block `warps` warps.
   uint32_t message;
   uint32_t slice;
   uint32_t part;
-  /// In a slice.
   uint32_t parts;
   uint32_t blocks;
   uint32_t warps;
-  /// 1 if a block's first warp takes no frames.
+  /// This is 1 if a block's first warp only signals, and takes no frames.
   uint32_t signallingWarps;
 };
 
-/// The frames of one part that a warp takes. Blocks take the places in turn, and a block's warps
-/// its frames: those at each place of `slices` slices.
+/// The frames of one part that a warp takes. The part's places are dealt out to the blocks. Each
+/// place has a frame in each of `slices` slices, and a block deals those frames out to its warps.
 class Jobs {
  public:
-  /// A part before the first wraps around, and so is one beyond the last.
+  /// A negative part number wraps around, so it has no frames, like a part beyond the last.
   __device__ Jobs(const FramePartition& partition, uint32_t part, uint32_t slices)
       : first_((part * partition.part) + blockIdx.x),
         slices_(slices),
@@ -217,7 +216,7 @@ class Phases {
 };
 
 /// Does all of a step but its `finish`. It opens with a __syncthreads, and another follows the last
-/// `load`. One object may serve as both ends.
+/// `load`. One object may serve as both the source and the epilogue.
 template <class Wire, FrameSource<Wire> S, FrameEpilogue<Wire> E>
 __device__ __forceinline__ void streamRounds(Step& step, const Signature& signature,
                                              const FramePartition& partition, S& source,

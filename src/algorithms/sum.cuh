@@ -6,7 +6,7 @@
 
 namespace car {
 
-/// Reads the task's input. With `kWhole`, that ends with a whole vector.
+/// Reads the task's input. With `kWhole`, the input ends with a whole vector.
 template <bool kWhole>
 class TensorSource {
  public:
@@ -89,7 +89,7 @@ class StoreSums {
 template <class T>
 concept SummedInFloat32 = std::is_same_v<Accumulator<T>, float>;
 
-/// A profiler shows the kernels by the names of these two.
+/// These two are types and not aliases, so that a profiler shows their names in the kernels'.
 template <SummedInFloat32 T>
 struct PlainSums : StoreSums<T, true> {
   using StoreSums<T, true>::StoreSums;

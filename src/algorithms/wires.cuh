@@ -1,4 +1,4 @@
-// How a frame of a streamed two-shot travels: as codes, or as it is. Whole warps call.
+// The forms in which a streamed frame travels: as codes, or as it is. Whole warps make all calls.
 #pragma once
 
 #include "compute/frame.cuh"
@@ -36,7 +36,7 @@ class Coded {
     return sum_.finish(reduction.op, sources);
   }
 
-  /// Takes the place of `finish`, for a sum of float32 that travels no further.
+  /// Stores a sum of float32 that travels no further. It is called in place of `finish`.
   __device__ void storeFloats(const LocalSpan& frame) const { sum_.store(frame); }
 
  private:

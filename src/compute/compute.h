@@ -25,7 +25,7 @@ class Compute {
  public:
   virtual ~Compute() = default;
 
-  /// What `reduce` needs of its pointers, and of a bias's period and phase, in bytes.
+  /// Returns the alignment in bytes that `reduce` needs of pointers, and a bias's period and phase.
   virtual size_t alignment() const = 0;
 
   /// Copies `count` elements, from logical index `begin` on, out of a tensor or into one.
@@ -45,7 +45,7 @@ class Compute {
   virtual void reduceCodes(Codec codec, std::span<const std::byte* const> sources, std::byte* codes,
                            int64_t count, const Reduction& reduction) = 0;
 
-  /// Adds the bias before it rounds.
+  /// Decodes `count` elements, adds the bias, and then rounds them to `dtype`.
   virtual void decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output,
                       int64_t count, const Bias& bias) = 0;
 };

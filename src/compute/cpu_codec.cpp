@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kTileBlocks = kTile / kBlockElements;
 
-// In three passes, so that the headers' divisions are vectorized too, across the blocks.
+// This takes three passes, so that the headers' divisions are vectorized too, across the blocks.
 template <class Block>
 void encodeTile(const Tile<float>& tile, int64_t size, Block* blocks) {
   const auto* values = reinterpret_cast<const Floats<>*>(tile.data());

@@ -1,4 +1,4 @@
-// What the CPU's local steps share: loops over a tile, compiled once for each vector level.
+// The loops over a tile that the CPU's local steps share, compiled once for each vector level.
 #pragma once
 
 #include <algorithm>
@@ -44,8 +44,8 @@ class StandardArithmetic {
 #endif
 };
 
-// Each has all of `body` inlined. None may be inlined itself, or its arithmetic could move out of
-// the StandardArithmetic scope.
+// Each of these wrappers has all of `body` inlined. None may be inlined itself, or its arithmetic
+// could move out of the StandardArithmetic scope.
 template <class Body>
 [[gnu::noinline, gnu::flatten]] void withBaseline(const Body& body) {
   body();

@@ -21,7 +21,7 @@ __device__ uint32_t frameOfWarp() {
   return threadInGrid() / kWarp;
 }
 
-// It may take vectors of the next frame along, which nothing looks at.
+// The fragment may include vectors of the next frame, which nothing looks at.
 template <class Block>
 __device__ typename Frames<Block>::Fragment loadCodes(const LocalSpan& codes) {
   constexpr int kVectors = Frames<Block>::kVectors;

@@ -61,8 +61,8 @@ struct Runs {
   uint32_t longest;
 };
 
-// A pair's new place is the count of those before it in all runs of its merge. The searches go in
-// step, so that their loads overlap. Without positions, each key's is its own place.
+// A pair's new place is the count of those before it in all runs of its merge. The runs are
+// searched in lockstep to overlap their loads. Null positions mean that key i has position i.
 template <int kRuns>
 __global__ __launch_bounds__(kThreads) void mergeKernel(Pairs from, uint32_t count,
                                                         CAR_PARAMETER Runs runs, Pairs to) {
@@ -73,7 +73,7 @@ __global__ __launch_bounds__(kThreads) void mergeKernel(Pairs from, uint32_t cou
   const auto* keys = reinterpret_cast<const uint64_t*>(from.keys);
   const uint64_t key = keys[i];
   const uint32_t first = i & ~(runs.period - 1);
-  // For each run, what is known to come before this pair, and where the search ends.
+  // In run k, the pairs before `next[k]` precede this pair, and the search ends at `end[k]`.
   uint32_t next[kRuns];
   uint32_t end[kRuns];
   uint32_t place = first;
@@ -140,7 +140,7 @@ Runs evenRuns(int64_t length) {
   return runs;
 }
 
-// The sorted keys, and after them one that is outside the table. Each block has `span` of them.
+// The sorted keys, and after them one that is outside the table. A block takes `span` keys.
 struct SortedKeys {
   __device__ int64_t at(int64_t i) const { return i < count ? keys[i] : tableRows; }
   __device__ bool startsRun(int64_t i) const { return i == 0 || at(i) != at(i - 1); }
@@ -218,7 +218,7 @@ void CudaRows::group(const Layout& indices, std::span<const int64_t> runs, int64
     merge({reinterpret_cast<int64_t*>(indices.data), nullptr}, count, givenRuns(runs), sorted,
           stream_);
   } else {
-    // So that the last merge leaves the positions where they belong.
+    // The buffers start in the order that makes the last merge write to `groups.positions`.
     for (int64_t run = kTile; run < count; run *= kRunsInMerge) {
       std::swap(sorted, spare);
     }

@@ -1,4 +1,4 @@
-// Division by a number that the host knows. A true one would delay a small call's first load.
+// Division by a number that the host knows. A real division would delay a small call's first load.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace car {
 
-/// Exact while a number times the divisor fits in half a Word.
+/// The quotient is exact while the number times the divisor fits in half a Word.
 template <class Word>
 struct Divisor {
   static constexpr int kBits = 4 * sizeof(Word);

@@ -12,8 +12,7 @@ namespace car {
 
 inline constexpr int kFrameElements = kWarp * kBlockElements;
 
-/// Calls `body(k, index, whether it is below kVectors)` for this thread's share of a frame's
-/// vectors.
+/// Calls `body(k, index, whether it is below kVectors)` for this thread's vectors of a frame.
 template <int kVectors, class Body>
 __device__ __forceinline__ void forEachVector(const Body& body) {
 #pragma unroll
@@ -23,7 +22,7 @@ __device__ __forceinline__ void forEachVector(const Body& body) {
   }
 }
 
-/// For kernels whose blocks have up to `kWarps` warps.
+/// Encodes, sums and decodes frames, in kernels whose thread blocks have up to `kWarps` warps.
 template <class Block, int kWarps>
 class CodedFrames {
  public:
@@ -32,7 +31,7 @@ class CodedFrames {
   static_assert(std::is_same_v<decltype(Block{}.decode()), Floats<kBlockElements>>,
                 "a thread takes one block");
 
-  /// A thread's share of a frame's codes: vector `lane + 32 * k` is at k.
+  /// A thread's vectors of a frame's codes. Element k is the frame's vector `lane + 32 * k`.
   using Fragment = std::array<Vector, divideUp(kVectors, kWarp)>;
 
   __device__ static Fragment encode(const LocalSpan& input, DType dtype, uint32_t frame) {
@@ -55,7 +54,7 @@ class CodedFrames {
     return wrap(values);
   }
 
-  /// Adds the bias, and rounds.
+  /// Decodes a frame into `output`, and adds the bias before it rounds.
   __device__ static void decode(const Fragment& fragment, const LocalSpan& output, DType dtype,
                                 const Bias& bias, uint32_t frame) {
     const Block* blocks = unwrap(fragment);
@@ -96,7 +95,7 @@ class CodedFrames {
       return wrap(values);
     }
 
-    /// As they are, to a frame of `A`.
+    /// Stores the sums as they are, without encoding them, to a frame of `A`.
     __device__ void store(const LocalSpan& frame) const {
       constexpr int kInBlock = sizeof(sums_) / kVectorBytes;
       const auto vectors = std::bit_cast<std::array<Vector, kInBlock>>(sums_);
@@ -140,7 +139,7 @@ class CodedFrames {
     return fragment;
   }
 
-  // Valid until this warp next uses the table.
+  // Returns the frame's blocks, which stay valid until this warp next uses the table.
   __device__ __forceinline__ static const Block* unwrap(const Fragment& fragment) {
     __syncwarp();
     forEachVector<kVectors>([&](int k, uint32_t i, bool exists) {

@@ -1,4 +1,4 @@
-// What a call that is made of many steps needs of the memory on its device.
+// Temporary memory and reads from the device, for a call that is made of many steps.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace car {
 
-/// Aligned to a vector. On a GPU it may be let go as soon as its last use is queued.
+/// Temporary memory, aligned to a vector. On a GPU it may be freed once its last use is queued.
 using Borrowed = std::shared_ptr<std::byte>;
 
 struct MemoryAccess {
@@ -31,8 +31,7 @@ struct Scratch {
   size_t bytes;
 };
 
-/// Returns a tensor's elements in their logical order. That takes a copy, unless the tensor is flat
-/// and has the `alignment`.
+/// Returns a tensor's elements in logical order, as a copy unless it is flat and has `alignment`.
 inline Borrowed flattened(const Layout& tensor, Compute& compute, const MemoryAccess& memory,
                           size_t alignment = 1) {
   if (tensor.isFlat(alignment)) {

@@ -1,7 +1,7 @@
 // Neighbouring elements in one thread's registers, and their conversions.
 //
-// Those of 16 bits are converted in pairs. One by one, taking words apart and putting them together
-// would cost more than all the arithmetic.
+// Elements of 16 bits are converted in pairs. One by one, taking words apart and putting them
+// together would cost more than all the arithmetic.
 #pragma once
 
 #include <numeric>
@@ -13,7 +13,7 @@ namespace car {
 template <class T, int kLanes>
 inline constexpr bool kInPairs = sizeof(T) == 2 && kLanes % 2 == 0;
 
-/// As one access moves them. Where they are in pairs, each index has a pair.
+/// The elements that one access moves. With kInPairs, each entry of the array holds two of them.
 template <class T, int kLanes>
 struct alignas(std::gcd(sizeof(T) * kLanes, kVectorBytes)) Packed
     : std::conditional_t<kInPairs<T, kLanes>, std::array<uint32_t, (kLanes + 1) / 2>,
@@ -74,8 +74,8 @@ __device__ __forceinline__ Packed<T, kLanes> narrowed(
   }
 }
 
-/// The rounded sums. Float32 has over twice the digits of a 16-bit type, so adding in it first
-/// would change no bit.
+/// Returns the rounded sums. Float32 has over twice the digits of a 16-bit type, so adding in
+/// float32 first would change no bit.
 template <class T, int kLanes>
 __device__ __forceinline__ Packed<T, kLanes> added(const Packed<T, kLanes>& left,
                                                    const Packed<T, kLanes>& right) {

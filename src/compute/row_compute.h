@@ -7,10 +7,9 @@
 
 namespace car {
 
-/// What grouping found.
 struct alignas(kVectorBytes) GroupCount {
   int64_t groups;
-  /// Where the first index outside the table is, or -1, and that index.
+  /// These are the position of the first index outside the table, or -1, and that index.
   int64_t strayPosition;
   int64_t stray;
 };
@@ -20,33 +19,31 @@ struct Groups {
   /// `keys` is padded with the table's size to a multiple of this.
   static constexpr int64_t kKeyPadding = 8;
 
-  /// Each group's index, rising.
+  /// `keys[g]` is the index that group g stands for. The keys rise.
   int64_t* keys = nullptr;
   /// Group g has `positions[starts[g]]` up to `positions[starts[g + 1]]`, rising.
   int64_t* starts = nullptr;
   int64_t* positions = nullptr;
 };
 
-/// A dense matrix.
 struct Rows {
   std::byte* data;
   DType dtype;
   int64_t width;
 };
 
-/// Where the rows of a matrix are that lies in several places.
+/// A matrix that lies in several places. Part i starts with row `firstRow[i]`, and those rise.
 struct RowParts {
   static constexpr int kMost = 8;
 
   int count = 0;
-  /// Rising.
   int64_t firstRow[kMost] = {};
   const std::byte* data[kMost] = {};
 };
 
-/// Row i of `to` becomes the sum, in order, of some rows of `from`: divided, and then rounded. One
-/// of the two has the type that the other is summed in. A sum of nothing is -0, which changes no
-/// bit of what it is added to; so are the columns that `from` lacks.
+/// Row i of `to` becomes the sum, in order, of some rows of `from`, divided and then rounded. One
+/// of the two matrices has the type that the other is summed in. An empty sum is -0, which changes
+/// no bit of what it is added to. The columns that `from` lacks are -0 too.
 struct RowSum {
   struct Range {
     int64_t begin;
@@ -83,13 +80,13 @@ struct RowSum {
   Rows from;
   Rows to;
   int64_t rows;
-  /// Row i sums group i. Without groups, it is row i alone.
+  /// Row i sums group i. Without groups, it takes only row i of `from`.
   Groups groups{};
-  /// If given, row i instead sums the group whose key is `wanted[i]`, if there is one.
+  /// If this is not null, row i instead sums the group whose key is `wanted[i]`, if there is one.
   const int64_t* wanted = nullptr;
   int64_t groupCount = 0;
   int divisor = 1;
-  /// If there are any, they take the place of `from.data`.
+  /// If there are any parts, they take the place of `from.data`.
   RowParts parts{};
 };
 
@@ -106,8 +103,8 @@ class RowCompute {
  public:
   virtual ~RowCompute() = default;
 
-  /// `indices` is flat. The arrays of `groups` have room for as many, and for kKeyPadding more.
-  /// `runs` is empty, or has the lengths of sorted runs of int64 keys that make up the indices.
+  /// `indices` is flat. The arrays of `groups` have room for its count plus kKeyPadding. `runs` is
+  /// empty, or has the lengths of sorted runs of int64 keys that make up the indices.
   virtual void group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
                      const Groups& groups, GroupCount* groupCount) = 0;
 

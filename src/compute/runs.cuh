@@ -1,4 +1,4 @@
-// A thread's few neighbouring elements, at any address that suits their type.
+// Loads and stores of a thread's few neighbouring elements, at any address that suits their type.
 #pragma once
 
 #include "compute/vector.cuh"
@@ -45,7 +45,7 @@ __device__ __forceinline__ void storeRun(T* to, const std::array<T, kCount>& run
   }
 }
 
-/// Rounds them first.
+/// Rounds the values to T, and writes those from `begin` up to `end`.
 template <class T, class A, size_t kCount>
 __device__ __forceinline__ void storeElements(T* to, const std::array<A, kCount>& values, int begin,
                                               int end) {
@@ -57,7 +57,7 @@ __device__ __forceinline__ void storeElements(T* to, const std::array<A, kCount>
   storeRun(to, run, begin, end);
 }
 
-/// The same, from element `first` of a floating tensor on.
+/// This form writes to a floating tensor of any dtype, from its element `first` on.
 template <class A, size_t kCount>
 __device__ __forceinline__ void storeElements(std::byte* tensor, DType dtype, int64_t first,
                                               const std::array<A, kCount>& values, int begin,
@@ -77,7 +77,7 @@ __device__ __forceinline__ std::array<T, kCount> filledWith(T value) {
   return run;
 }
 
-/// How many of `kCount` elements there are, if `left` are left.
+/// Returns `left`, clamped to the range from 0 to `kCount`.
 template <int kCount>
 __device__ __forceinline__ int upTo(int64_t left) {
   return static_cast<int>(std::max<int64_t>(std::min<int64_t>(left, kCount), 0));

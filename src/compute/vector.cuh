@@ -67,7 +67,7 @@ class Partial {
   Packed<Accumulator<T>, kLanes> lanes_;
 };
 
-/// Adding it changes no bit: -0, or 0 for integers.
+/// Returns the vector whose addition changes no bit: -0, or 0 for integers.
 template <class T>
 __device__ constexpr Vector neutral() {
   uint64_t signs = 0;

@@ -15,7 +15,7 @@ template <class... Parts>
 
 std::string shapeOf(std::span<const int64_t> sizes);
 
-/// Of a tensor that must have the dtype and shape of `input`.
+/// Returns the layout of a tensor that must have the dtype and shape of `input`.
 Layout likeInput(const TensorView& view, const char* argument, const TensorView& input);
 
 void checkWritable(const Layout& tensor, const char* argument);

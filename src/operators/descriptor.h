@@ -20,7 +20,6 @@ struct CallPlan {
   const char* whyNotCaptured = nullptr;
 };
 
-/// What a call on the CPU runs with.
 struct CpuCall : Steps {
   ShmChannels& channels;
   uint64_t refusals;
@@ -30,7 +29,7 @@ struct CpuCall : Steps {
 /// may still refuse the call with std::invalid_argument, before it sends anything.
 template <class T>
 concept Descriptor = requires(T& call, const Topology& topology, CpuCall& cpu, GpuCall& gpu) {
-  // It comes first, and may remember its choices. They depend only on what all ranks share.
+  // `plan` runs first, and may remember its choices. They depend only on what all ranks share.
   { call.plan(topology) } -> std::same_as<CallPlan>;
   call.runOnCpu(cpu);
   // A build without CUDA never calls this one, and needs no definition of it.

@@ -35,10 +35,10 @@ void GpuCall::overNccl(const Task& poison, const std::function<void(NcclExchange
     try {
       body(exchange);
     } catch (const std::out_of_range&) {
-      // All ranks throw it between the same two exchanges.
+      // All ranks throw for a bad index between the same two exchanges.
       badIndex = std::current_exception();
     }
-    // Elsewhere `leave` does as much.
+    // Where the watchdog sees the peers, `leave` does the work of this confirmation.
     if (!resources.watchdog->seesPeers()) {
       exchange.confirm();
     }

@@ -1,4 +1,4 @@
-// What a call on a GPU is queued with, and how it reaches its peers, over the heaps or NCCL.
+// The context in which a GPU call is queued, and its ways to the peers: the heaps or NCCL.
 #pragma once
 
 #include "exchange/nccl_exchange.h"
@@ -13,7 +13,7 @@ struct GpuCall {
   /// Queues a staged form on the call's route. `poison` follows what `body` queues.
   void inSteps(const Task& poison, const std::function<void(const Steps&)>& body) const;
 
-  /// Does the same for a step that NCCL carries.
+  /// Queues a step that NCCL carries. `poison` follows what `body` queues.
   void overNccl(const Task& poison, const std::function<void(NcclExchange&)>& body) const;
 
   NcclExchange ncclExchange(MessagePeers involved) const {
@@ -37,7 +37,7 @@ struct GpuCall {
   GpuResources& resources;
   const Group& group;
   const MemoryAccess& memory;
-  /// Keeps something for as long as the graph that is being captured.
+  /// Keeps an object alive for as long as the graph that is being captured.
   const std::function<void(std::shared_ptr<void>)>& retain;
   Signature signature;
   Route route;

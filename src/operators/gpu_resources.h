@@ -41,7 +41,7 @@ struct GpuResources {
   /// The exchanges put the pieces here that have no place of their own.
   Piece inbox;
   CallRecord* calls = nullptr;
-  /// There is one for each rank. Between calls, this rank's digest is 0.
+  /// There is an index checksum for each rank. Between calls, this rank's digest is 0.
   IndexChecksum* checksums = nullptr;
   ChannelCounts* channels = nullptr;
   /// Whether any GPU has more than two of the ranks.

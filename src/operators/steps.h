@@ -10,7 +10,7 @@
 
 namespace car {
 
-/// What becomes of the pieces that the ranks have sent to this one, each with `count` elements.
+/// The reduction of the pieces that the ranks have sent to this one, each with `count` elements.
 struct PieceReduction {
   std::byte* to;
   int64_t count;
@@ -25,7 +25,7 @@ struct Steps {
   /// `parts[r]` is this rank's place for rank r's part. Its own is filled, and the others' will be.
   void allGather(std::span<const Piece> parts) const;
 
-  /// Does the same for parts of one size that follow each other.
+  /// This form gathers parts of one size that follow each other in `all`.
   void allGather(void* all, size_t bytesEach) const;
 
   /// Sends `outgoing[r]` to rank r, in one exchange, and reduces the pieces that come here.

@@ -13,7 +13,7 @@ using Bytes = std::vector<std::byte>;
 
 constexpr std::array kAlgorithms{Algorithm::kAuto, Algorithm::kOneShot, Algorithm::kTwoShot};
 
-// Small whole numbers: every dtype holds them and their sums exactly, in any order.
+// The values are small integers, so every dtype holds them and their sums exactly, in any order.
 int valueAt(int rank, int64_t index) {
   return static_cast<int>(((index * 7) + (index / 19) + (rank * ((index % 5) + 3))) % 23) - 11;
 }
@@ -62,7 +62,7 @@ int reduced(ReduceOp op, int worldSize, int64_t index) {
   return result;
 }
 
-// In place for odd counts, and with a bias unless the count is a multiple of 3.
+// The call is in place for odd counts, and has a bias unless the count is a multiple of 3.
 void expectRight(Rank& rank, Communicator& communicator, DType dtype, int64_t count,
                  AllreduceOptions options) {
   const std::array sizes{count};
@@ -136,7 +136,7 @@ void expectLogicalOrder(Rank& rank, Communicator& communicator) {
   }
 }
 
-// One communicator serves all, since setting one up on a GPU takes seconds.
+// One communicator serves all cases, since setting one up on a GPU takes seconds.
 TEST_P(Allreduce, CustomRouteEqualsTheReference) {
   run([](Rank& rank) {
     const auto communicator = rank.connect();

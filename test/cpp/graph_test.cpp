@@ -13,7 +13,7 @@ using Graphs = OnRanks;
 
 TEST_P(Graphs, ReplaysFollowTheInputUntilClose) {
   run([](Rank& rank) {
-    // Pushed, pulled, and over NCCL.
+    // The first count is pushed, the second is pulled, and the third goes over NCCL.
     constexpr std::array<int64_t, 3> kCounts{1000, 140000, 150000};
     constexpr int64_t kTotal = kCounts[0] + kCounts[1] + kCounts[2];
     auto communicator = rank.connect({.maxBytes = kCounts[1] * sizeof(float)});

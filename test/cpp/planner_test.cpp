@@ -66,7 +66,7 @@ TEST(Planner, TakesEachKernelInTurn) {
   EXPECT_EQ(methodOf(gpus(8), floats((8 * kMiB) + 4)), Method::kNcclAllreduce);
 }
 
-// The first size, in steps of 1 KiB, that does not take the smallest's kernel.
+// Returns the first size, in steps of 1 KiB, that takes another kernel than 1 KiB does.
 double crossoverOf(Topology topology, DType dtype) {
   topology.maxBytes = 1024 * kMiB;
   const auto methodFor = [&](size_t bytes) {
@@ -83,11 +83,11 @@ TEST(Costs, CrossoversAreWithinTwiceThoseOfOthers) {
   const auto octavesFrom = [](size_t theirs, int worldSize, DType dtype) {
     return std::abs(std::log2(crossoverOf(gpus(worldSize), dtype) / static_cast<double>(theirs)));
   };
-  // SGLang pushes.
+  // These are the crossovers of SGLang, which pushes.
   EXPECT_LE(octavesFrom(16 * kMiB, 2, DType::kFloat32), 1);
   EXPECT_LE(octavesFrom(384 * kKiB, 4, DType::kFloat32), 1);
   EXPECT_LE(octavesFrom(128 * kKiB, 8, DType::kFloat32), 1);
-  // vLLM pulls, as we do integers.
+  // These are the crossovers of vLLM, which pulls, as this library does for integers.
   EXPECT_LE(octavesFrom(512 * kKiB, 4, DType::kInt32), 1);
   EXPECT_LE(octavesFrom(256 * kKiB, 8, DType::kInt32), 1);
 }
@@ -98,8 +98,8 @@ TEST(Costs, ASlowerLinkGoesTwoShotSooner) {
   EXPECT_LT(crossoverOf(overPcie, DType::kFloat32), crossoverOf(gpus(8), DType::kFloat32) / 4);
 }
 
-// PyTorch's multimem allreduce on 8 H200s, from FlashInfer's commit b190523: a barrier, a read, a
-// write, and a barrier with a fence on either side.
+// The times are those of PyTorch's multimem allreduce on 8 H200s, from FlashInfer's commit b190523.
+// Its path is a barrier, a read, a write, and a barrier with a fence on either side.
 TEST(Costs, FitThePublishedTimesOnNvlink) {
   size_t bytes = 8 * kKiB;
   for (const double published : {8.7, 9.6, 11.3, 18.2, 46.1, 166.0, 630.0}) {

@@ -137,7 +137,7 @@ TEST_P(Races, EachProtectionIsNeeded) {
     for (const Race& race : racesOn(rank)) {
       SCOPED_TRACE(concat(name(race.work), " with guard ", static_cast<int>(race.guard)));
       EXPECT_EQ(troubleIn(rank, race, Guard::kNone), "");
-      // Mostly a wrong result, but a signal that is overwritten too soon ends in a timeout.
+      // The trouble is mostly a wrong result, but a signal that is overwritten too soon times out.
       EXPECT_NE(troubleIn(rank, race, race.guard), "");
     }
   });

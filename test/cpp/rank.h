@@ -19,15 +19,15 @@ class Rank {
   /// Collective.
   std::unique_ptr<Communicator> connect(Options options = {.timeout = std::chrono::seconds(60)});
 
-  /// Collective, through the store.
+  /// Collective. The ranks meet through the store.
   void barrier() { joinAll(""); }
 
-  /// Likewise. Returns the ranks' texts, one after another.
+  /// Collective. Returns the ranks' texts, one after another.
   std::string joinAll(const std::string& text);
 
   std::shared_ptr<void> allocate(size_t bytes) const;
 
-  /// Between host and device, either way. Waits for the device before and after.
+  /// Copies between host and device, either way. Waits for the device before and after.
   void copy(void* to, const void* from, size_t bytes) const;
 
   template <class T>
@@ -64,7 +64,7 @@ std::string nameOf(const testing::TestParamInfo<Placement>& info);
 std::vector<Placement> placements(std::initializer_list<DeviceType> devices,
                                   std::initializer_list<int> worldSizes);
 
-/// Skips on a GPU placement where there is no GPU. Ranks share one if there are too few.
+/// This fixture skips GPU placements if there is no GPU. Ranks share a GPU if there are too few.
 class OnRanks : public testing::TestWithParam<Placement> {
  protected:
   void SetUp() override;
@@ -73,7 +73,7 @@ class OnRanks : public testing::TestWithParam<Placement> {
   static void run(const std::function<void(Rank&)>& body);
 };
 
-/// What `body` throws, or nothing.
+/// Returns the message of the exception that `body` throws, or an empty string.
 template <class Exception>
 std::string thrownBy(const std::function<void()>& body) {
   try {

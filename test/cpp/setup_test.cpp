@@ -62,7 +62,7 @@ std::string connectAndSum(Rank& rank, const TappedStore::Tap& tap) {
   return error;
 }
 
-// Returns whether they succeeded.
+// Expects all ranks to end set-up alike, and returns whether they succeeded.
 bool expectAlike(Rank& rank, const std::string& error) {
   const std::string verdicts = rank.joinAll(error.empty() ? "y" : "n");
   EXPECT_EQ(std::set(verdicts.begin(), verdicts.end()).size(), 1) << error;
@@ -104,7 +104,7 @@ TEST_P(SetUps, EachMessageMayBeCutShort) {
 }
 
 TEST_P(SetUps, ARankThatDiesOnceItHasJoinedIsNamed) {
-  // Its first value is its count of attempts, and with the second it joins.
+  // A rank's first stored value is its count of attempts, and with the second it joins.
   for (const int last : {3, 4, 5}) {
     run([last](Rank& rank) {
       int seen = 0;
@@ -182,12 +182,13 @@ TEST_P(SetUps, StrayConnectionsGetNothingAndHarmNothing) {
     const auto visit = [](const std::string& name, const std::string& secret) {
       std::vector<FileDescriptor> strangers;
       strangers.push_back(callOn(name));
-      // Another job's secret, a greeting that is cut short, and ones for no rank.
+      // The strangers send another job's secret, a greeting that is cut short, greetings that name
+      // no peer, and garbage.
       for (const std::string& words : {randomToken(16) + " 1", secret.substr(0, 9), secret + " 0",
                                        secret + " 99", std::string(100'000, 'x')}) {
         strangers.push_back(say(name, words));
       }
-      // Until the backlog is full.
+      // More strangers connect until the backlog is full.
       while (callOn(name)) {
       }
       return strangers;

@@ -7,7 +7,7 @@
 namespace car::test {
 namespace {
 
-// Enough for several blocks, and few enough to be pushed.
+// These are enough elements for several blocks, and few enough to be pushed.
 constexpr int64_t kRows = 64;
 constexpr int64_t kColumns = 256;
 constexpr int64_t kCount = kRows * kColumns;
@@ -40,7 +40,7 @@ Workload::Workload(Rank& rank, const Options& options)
   counting_ = rank.upload(numbers);
 }
 
-// The sum over some ranks. It is small, so that the bf16 codec keeps it.
+// Returns the sum of the inputs of some ranks. It is small, so that the bf16 codec keeps it exact.
 template <class T>
 std::vector<T> Workload::valuesOf(int begin, int end) const {
   std::vector<T> values(kCount);
@@ -90,7 +90,7 @@ std::string Workload::lookUp(bool inBags) {
   return compare(table);
 }
 
-// A row takes several blocks. The residual makes it a power of two, whose norm is exact.
+// A row takes several blocks. The residual makes its elements a power of two, whose norm is exact.
 std::string Workload::normalize() {
   static constexpr std::array<int64_t, 2> kLongRows{2, kCount / 2};
   const auto whole = [&](const std::shared_ptr<void>& data) {
@@ -155,7 +155,7 @@ std::string Workload::sumRows() {
   return compare(all);
 }
 
-// By columns, of which the last rank has most.
+// The tensor is split by columns, and the last rank has most of them.
 std::string Workload::scatterAndGather() {
   std::vector<int64_t> splits(rank_.worldSize, 3);
   splits.back() = kColumns - (3 * (rank_.worldSize - 1));
@@ -184,7 +184,7 @@ std::string Workload::swapParts(bool withSplits) {
   return compare(expected);
 }
 
-// More than a channel holds.
+// Passes a message round a ring. The message is longer than a channel holds.
 std::string Workload::passOn() {
   static constexpr int64_t kLong = 7 * kCount;
   const auto counted = [&](int rank) {

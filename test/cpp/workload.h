@@ -1,4 +1,4 @@
-// One call for each way through the protocol, with data that differs by rank, turn and place.
+// One call for each way through the protocol, with data that differs by rank, call and position.
 #pragma once
 
 #include <array>
@@ -7,7 +7,7 @@
 
 namespace car::test {
 
-/// Named for the kernel that a GPU takes.
+/// Each kind of work is named for the kernel that a GPU runs for it.
 enum class Work : uint8_t {
   kPush,
   kPushTwoShot,
@@ -26,7 +26,7 @@ enum class Work : uint8_t {
   kScatterAndGather,
   kPushMoves,
   kStreamedMoves,
-  /// On a GPU it needs NCCL.
+  /// On a GPU the ring needs NCCL.
   kRing,
 };
 
@@ -65,7 +65,7 @@ class Workload {
   std::string swapParts(bool withSplits);
   std::string passOn();
 
-  /// Of this turn.
+  /// Returns the sum of the current call's inputs on the ranks from `begin` up to `end`.
   template <class T>
   std::vector<T> valuesOf(int begin, int end) const;
   template <class T>

@@ -7,7 +7,7 @@
 
 namespace car {
 
-/// The output is the input, or lies apart from it.
+/// One call of the allreduce. Its output is either its input, or does not overlap it.
 struct Allreduce {
   CallPlan plan(const Topology& topology);
   void runOnCpu(const CpuCall& on) const;
@@ -28,7 +28,7 @@ Allreduce checkedAllreduce(const TensorView& input, const TensorView& output,
 /// Runs the staged form, with one of the two staged methods.
 void allreduceInSteps(const Steps& steps, const Allreduce& call, Method method);
 
-/// Does the same in place, on a dense buffer that is part of a larger operator.
+/// Runs the staged form in place, on a dense buffer that is part of a larger operator.
 void allreduceInSteps(const Steps& steps, std::byte* data, const AllreduceSpec& spec);
 
 }  // namespace car

@@ -1,4 +1,4 @@
-// FramePartition a call on any tensors into chunks that are dense, aligned and of a bounded size.
+// Cuts a call on any tensors into chunks that are dense, aligned and of a bounded size.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 namespace car {
 
-/// `input` may be `output`.
+/// A chunk's `input` may be its `output`.
 struct Chunk {
   std::byte* input;
   std::byte* output;
@@ -35,7 +35,7 @@ void forEachChunk(const Allreduce& call, size_t maxBytes, Compute& compute, cons
   }
 }
 
-/// To an output that has the result without it.
+/// Adds the call's bias to an output that holds the result without it.
 void addBias(const Allreduce& call, Compute& compute, const Scratch& scratch);
 
 }  // namespace car

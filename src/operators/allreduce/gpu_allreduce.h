@@ -7,16 +7,15 @@
 
 namespace car {
 
-/// Describes the kernel that reduces a chunk with a fused method. If it fails, it fills the chunk.
+/// Describes the kernel that reduces a chunk with a fused method. A failure poisons the chunk.
 FusedCall fusedCallOf(const GpuCall& on, const Chunk& chunk, Method method,
                       Codec codec = Codec::kNone);
 
 /// Queues that kernel for a plain allreduce.
 void queueSum(const FusedCall& call);
 
-/// The hierarchical route does a reduce-scatter within each host, an encoded allreduce of each part
-/// between the hosts, and an allgather within each host. All stand within one step of the whole
-/// group, which a failure within this host fails.
+/// Queues a reduce-scatter within each host, an encoded allreduce between hosts, and an allgather
+/// within each host. They form one step of the whole group, which fails if this host's part does.
 void allreduceByHosts(const GpuCall& on, const Allreduce& call, NcclExchange& exchange);
 
 }  // namespace car

@@ -10,7 +10,7 @@
 namespace car {
 namespace {
 
-// The parts are whole blocks, so the blocks tile the tensor as on any other route.
+// The parts are whole blocks of a codec, so the blocks tile the tensor as on any other route.
 std::vector<int64_t> splitsOf(int64_t count, int64_t parts) {
   const auto most = roundUp<int64_t>(divideUp(count, parts), kBlockElements);
   std::vector<int64_t> splits(parts);
@@ -41,7 +41,7 @@ void betweenHosts(const GpuCall& on, std::byte* part, const AllreduceSpec& spec,
 
 }  // namespace
 
-// All hosts have as many ranks, so an average is the average of theirs.
+// All hosts have equally many ranks, so the group's average is the average of the hosts' averages.
 void allreduceByHosts(const GpuCall& on, const Allreduce& call, NcclExchange& exchange) {
   const Hosts& hosts = on.resources.hosts;
   const AllreduceSpec& spec = call.spec;

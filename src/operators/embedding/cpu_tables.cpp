@@ -8,13 +8,12 @@
 namespace car {
 namespace {
 
-// Tables do not fit in a cache, so rows are asked for this far ahead.
+// Tables do not fit in a cache, so a row is prefetched this many rows ahead.
 constexpr size_t kRowsAhead = 24;
 constexpr size_t kLineBytes = 64;
 constexpr size_t kMostBytesAhead = 8 * kLineBytes;
 
-// A reader gives a row's values by unit, which is an element or a byte of codes, and by place in
-// that.
+// A reader gives a row's values by unit (an element, or a byte of codes) and by place in the unit.
 
 template <class T>
 struct DenseReader {
@@ -73,7 +72,7 @@ void forEachColumn(int64_t count, const Body& body) {
 
 // This rank's rows in one table's bags.
 struct Picks {
-  // Without a branch on who owns a row, which would be a guess for every index.
+  // This does not branch on who owns a row, since the CPU would have to guess for every index.
   [[gnu::noinline]] Picks(const Table& table, const Bags& bags, int64_t firstBag)
       : rows(bags.start(firstBag + bags.batch) - bags.start(firstBag) + 1),
         weights(bags.weights ? rows.size() : 0),
@@ -96,13 +95,12 @@ struct Picks {
   }
 
   std::vector<int64_t> rows;
-  /// Empty if all are 1.
+  /// `weights` is empty if all weights are 1. `ends` has the end of each bag in `rows`.
   std::vector<double> weights;
-  /// Of each bag, in `rows`.
   std::vector<size_t> ends;
 };
 
-// Sums `count` columns of a bag's rows, from `first` on. When that is kColumns, the loops have
+// Sums `count` columns of a bag's rows, from `first` on. When `count` is kColumns, the loops have
 // fixed lengths, and the sums stay in registers.
 template <class Reader, int kColumns, class A, class RowAt>
 void poolColumns(const RowFormat& format, const Picks& picks, size_t begin, size_t end,
@@ -209,7 +207,7 @@ void unpackRows(VectorLevel level, const RowFormat& format, std::span<const std:
 
 void poolOwnRows(VectorLevel level, const Table& table, int64_t number, const Bags& bags,
                  const Sums& sums, int64_t column) {
-  // For the weights' conversion.
+  // The conversion of the weights must not depend on the caller's floating-point mode.
   const StandardArithmetic arithmetic;
   Picks picks(table, bags, number * bags.batch);
   std::vector<std::byte> copies;

@@ -14,8 +14,7 @@ void copyRow(const Table& table, int64_t index, std::byte* to);
 void unpackRows(VectorLevel level, const RowFormat& format, std::span<const std::byte* const> rows,
                 DType dtype, std::byte* output);
 
-/// Sums this rank's rows in the bags of table `number`, in their order, into the table's columns,
-/// from `column` on.
+/// Sums this rank's rows in each bag of table `number`, in order, into `sums` from `column` on.
 void poolOwnRows(VectorLevel level, const Table& table, int64_t number, const Bags& bags,
                  const Sums& sums, int64_t column);
 

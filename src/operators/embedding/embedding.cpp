@@ -43,7 +43,7 @@ Layout checkedOutput(const TensorView& output, std::span<const int64_t> shape, D
 
 void checkIndices(const Elements& indices, int64_t begin, int64_t end, const Table& table,
                   OutOfRange outOfRange, Digest& digest) {
-  // A copy stays in registers.
+  // A local copy of the digest stays in registers.
   Digest local = digest;
   indices.forEach(begin, end, [&](int64_t i, int64_t index) {
     if (outOfRange == OutOfRange::kError && !table.contains(index)) [[unlikely]] {

@@ -27,7 +27,7 @@ struct EmbeddingBags {
   void runOnCpu(const CpuCall& on) const;
   void queueOnGpu(const GpuCall& on) const;
 
-  /// Of a sample's sums side by side.
+  /// Returns the number of columns in a sample, which has the tables' sums side by side.
   int64_t width() const;
   DType sumType() const;
 

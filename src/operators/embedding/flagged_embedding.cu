@@ -1,4 +1,4 @@
-// A plain lookup of any rows. Blocks of one number have the same segments on every rank.
+// A plain lookup for rows of any format. Block b takes the same segments on every rank.
 //
 // 1. The peers' headers say that their staging areas are free.
 // 2. A row's owner writes its segments to their places in every rank's staging area.

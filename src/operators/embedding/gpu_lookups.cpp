@@ -16,8 +16,8 @@ uint64_t scrambled(uint64_t number) {
   return mix(mix(mix(mix(number, 1), kMixMultiplier), kMixMultiplier), kMixMultiplier);
 }
 
-// Shards tile a table just if each one's end is another's beginning, apart from the table's own
-// two. Then any function of those places cancels out, and otherwise a random one does not.
+// Shards tile a table exactly if each one's end is another's beginning, apart from the table's own
+// ends. Then the hashes of the inner boundaries cancel out, and otherwise they almost never do.
 TilingChecksum tilingChecksumOf(std::span<const Table> tables) {
   TilingChecksum checksum{0, 0};
   for (uint64_t number = 1; const Table& table : tables) {
@@ -28,7 +28,7 @@ TilingChecksum tilingChecksumOf(std::span<const Table> tables) {
   return {checksum.term & TilingChecksum::kMask, checksum.whole & TilingChecksum::kMask};
 }
 
-// What both lookups do around their own kernels.
+// The work that both lookups do around their own kernels.
 class GpuLookup {
  public:
   GpuLookup(const GpuCall& on, std::span<const Table> tables, const Layout& output)
@@ -43,7 +43,7 @@ class GpuLookup {
     }
   }
 
-  // `keep` holds any copy that this takes.
+  // Returns the elements as a dense array. If that takes a copy, `keep` owns it.
   Numbers numbersOf(const Elements& elements, Borrowed& keep) const {
     CudaCompute compute(on_.stream);
     keep = flattened(elements.layout(), compute, on_.memory);
@@ -54,7 +54,7 @@ class GpuLookup {
     return on_.route != Route::kNccl && on_.group.worldSize > 1 && output_.count > 0;
   }
 
-  // A kernel that is the whole call fills the output if it fails. Several leave that to one more.
+  // A call's only kernel poisons the output if it fails. With several, an extra kernel does that.
   template <class QueueKernel>
   void queueFused(int64_t kernels, const QueueKernel& queueKernel) const {
     const Piece poisoned = kernels > 1 ? Piece{} : Piece{output_.data, output_.bytes()};

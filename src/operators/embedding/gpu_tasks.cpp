@@ -31,7 +31,7 @@ RowReader readerFor(const Table& table) {
 
 Segments Segments::of(const RowFormat& row) {
   constexpr int64_t kMostBytes = 4096;
-  // Whole vectors in every format.
+  // A multiple of this many columns is whole vectors in every format.
   constexpr int64_t kCut = 64;
   const int64_t count = divideUp(row.dim, kMostBytes * 8 / row.bitsInColumn());
   RowFormat segment = row;

@@ -1,4 +1,4 @@
-// Lookups as a GPU's kernels get them.
+// The arguments of the lookup kernels.
 #pragma once
 
 #include "format/bags.h"
@@ -12,7 +12,7 @@ struct Segments {
   static Segments of(const RowFormat& row);
 
   uint32_t inRow;
-  /// Of each but a row's last, which may have fewer.
+  /// Each segment has this many columns, except that a row's last may have fewer.
   uint32_t columns;
   uint32_t vectors;
 };
@@ -24,7 +24,7 @@ struct EmbeddingTask {
   Table table;
   Numbers indices;
   OutOfRange outOfRange;
-  /// The whole one.
+  /// This is the output of the whole lookup, and not only of this part.
   std::byte* output;
   DType dtype;
   Segments segments;
@@ -36,7 +36,7 @@ struct EmbeddingTask {
 /// A thread sums this many columns of one bag: a unit.
 inline constexpr int kUnitColumns = 16;
 
-/// Which loads a table's format and alignment allow.
+/// The way to read a table's rows, which depends on the loads that its format and alignment allow.
 enum class RowReader : uint8_t {
   kFloat32,
   kFloat16,
@@ -53,17 +53,17 @@ struct PooledTable {
   static PooledTable of(const Table& table, int64_t firstColumn, int64_t firstUnit);
 
   Table table;
-  /// Where its sums start in a sample's, in columns and in units.
+  /// The table's sums start here within a sample, counted in columns and in units.
   int64_t firstColumn;
   int64_t firstUnit;
   RowReader reader;
-  /// In a row, unless the reader is `kAnything`. The last byte is that of the codes.
+  /// These are byte offsets in a row, unused by `kAnything`. `lastByteAt` is the codes' last byte.
   uint32_t codesAt;
   uint32_t lastByteAt;
   uint32_t scaleAt;
 };
 
-/// As many as travel in a kernel's arguments.
+/// As many tables as fit in a kernel's arguments.
 struct SomeTables {
   static constexpr int kCount = 64;
 
@@ -73,20 +73,20 @@ struct SomeTables {
 struct BagTask {
   Numbers indices;
   Numbers offsets;
-  /// Without data if all are 1.
+  /// The weights have no data if all are 1.
   Numbers weights;
   int64_t batch;
-  /// Of a sample.
+  /// A sample has this many columns, and this many units.
   int64_t width;
   int64_t units;
-  /// Negative if there is none.
+  /// The padding index is negative if there is none.
   int64_t padding;
   BagMode mode;
   OutOfRange outOfRange;
   DType dtype;
   std::byte* output;
   int tableCount;
-  /// All of them, if there are more than `tables` holds.
+  /// This points to all tables if there are more than `tables` holds, and is otherwise null.
   const PooledTable* manyTables;
   SomeTables tables;
 };

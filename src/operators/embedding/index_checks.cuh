@@ -1,7 +1,7 @@
-// What a lookup's kernels find out about their indices, and whom they tell.
+// The checks that a lookup's kernels make on their indices.
 //
-// A bad index goes to this rank's host, and harms only its own rows. Indices that differ between
-// ranks, and shards that do not tile their table, fail the step.
+// A bad index is reported to this rank's host, and harms only its own rows. Indices that differ
+// between ranks, and shards that do not tile their table, fail the step.
 #pragma once
 
 #include "compute/launch.cuh"
@@ -12,7 +12,7 @@
 
 namespace car {
 
-/// Does nothing while the host has not read the last one.
+/// Reports a bad index to the host, unless the host has yet to read the previous report.
 __device__ __noinline__ inline void reportBadIndex(const Group& group, BadIndex badIndex) {
   Status& status = *group.status;
   const uint64_t read = loadAcquire(&status.badIndicesRead);
@@ -30,7 +30,7 @@ __device__ __noinline__ inline void reportBadIndex(const Group& group, BadIndex 
   storeRelease(&status.badIndices, read + 1);
 }
 
-/// One thread's. With the same indices, it is shown the same numbers on every rank.
+/// Hashes the indices that one thread sees. Ranks with the same indices get the same digests.
 class IndexChecker {
  public:
   __device__ explicit IndexChecker(const Group& group) : group_(group) {}
@@ -42,7 +42,7 @@ class IndexChecker {
         mix(low ^ (static_cast<uint32_t>(value >> 32) * 0xc2b2ae35U), 0x85ebca6bU) * 0x2c1b3c6dU;
   }
 
-  /// Only a thread's first counts, since each reads the host's memory.
+  /// Only a thread's first bad index is reported, since each report reads the host's memory.
   __device__ void reportOnce(const BadIndex& badIndex) {
     if (!reported_) {
       reported_ = true;
@@ -50,7 +50,7 @@ class IndexChecker {
     }
   }
 
-  /// The whole warp calls these, for what it has seen since the last time.
+  /// The whole warp calls these methods, which sum and reset its threads' digests.
   __device__ uint32_t takeDigest() {
     const uint32_t sum = __reduce_add_sync(~0U, digest_);
     digest_ = 0;
@@ -63,7 +63,7 @@ class IndexChecker {
     }
   }
 
-  /// For a staged lookup, whose IndexChecksum waits in this rank's memory.
+  /// This form is for a staged lookup, which keeps its IndexChecksum in this rank's memory.
   __device__ void addDigestTo(IndexChecksum* witness) {
     addDigestTo(reinterpret_cast<uint32_t*>(&witness->digest));
   }
@@ -78,9 +78,8 @@ __device__ inline FillOutput poisonOf(const LookupCall& call, DType dtype) {
   return {{call.output.data, static_cast<uint32_t>(call.output.bytes)}, dtype};
 }
 
-/// Pushes a block's IndexChecksum to the peers' blocks of the same number, runs `meanwhile`, and
-/// compares it with theirs. The block's first warp calls this after the header exchange, since
-/// different calls would be the better reason for a failure.
+/// Pushes a block's IndexChecksum to the peers' same block, runs `meanwhile`, and compares theirs.
+/// The first warp calls it after the header exchange, so that different calls are reported first.
 template <class Meanwhile>
 __device__ __forceinline__ void exchangeChecksums(Step& step, const TilingChecksum& tiling,
                                                   uint32_t digest, const Meanwhile& meanwhile) {

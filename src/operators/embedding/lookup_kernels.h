@@ -7,15 +7,15 @@
 
 namespace car {
 
-/// What each kernel of one lookup gets besides its task.
+/// The argument that each kernel of one lookup gets besides its task.
 struct LookupCall {
   Signature signature;
   TilingChecksum tiling;
-  /// What a kernel that fails fills: the output, or nothing if the call has other kernels too.
+  /// A kernel that fails poisons this. It is the output, or empty if the call has several kernels.
   Piece output;
 };
 
-/// Whether `pushEmbedding` takes a task that is a whole call, if its rows fit in the slots.
+/// Returns whether `pushEmbedding` can take a whole call, given that its rows fit in the slots.
 bool canPush(const EmbeddingTask& task);
 
 void pushEmbedding(const Group& group, const LookupCall& call, const EmbeddingTask& task,
@@ -25,7 +25,7 @@ void flaggedEmbedding(const Group& group, const LookupCall& call, const Embeddin
 
 /// The elements of the output that one kernel makes.
 struct BagChunk {
-  /// The most that `count` may be.
+  /// Returns the largest `count` that one kernel can take.
   static int64_t limit(Codec codec, bool scatter, int worldSize);
 
   int64_t first;
@@ -33,7 +33,7 @@ struct BagChunk {
   bool scatter;
 };
 
-/// For float32 sums.
+/// Queues the fused kernel for bags, which serves only sums in float32.
 void streamedBags(const Group& group, const LookupCall& call, const BagTask& task,
                   const BagChunk& chunk, Codec codec, Stream stream);
 
@@ -47,7 +47,7 @@ void unpackRows(const EmbeddingTask& task, const std::byte* segments, Stream str
 /// Copies `count` tables to GPU memory, in a way that a graph can replay.
 void uploadTables(const PooledTable* tables, int count, PooledTable* to, Stream stream);
 
-/// As in Pooling. `poolBags` adds to the digest in `own`.
+/// These are the GPU's `Pooling::pool` and `finish`. `poolBags` adds to the digest in `own`.
 void poolBags(const Group& group, const BagTask& task, const Sums& sums, IndexChecksum* own,
               Stream stream);
 void finishBags(const BagTask& task, const std::byte* sums, DType wide, int64_t first,

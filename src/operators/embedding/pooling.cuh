@@ -19,13 +19,13 @@ struct Unit {
   const PooledTable* from;
   int64_t sample;
   int64_t bag;
-  /// In its table.
+  /// The unit starts at this column of its table.
   int64_t column;
 };
 
 class Pool {
  public:
-  /// The whole block makes one, and passes a __syncthreads before it uses it.
+  /// All threads of a block construct a Pool, and pass a __syncthreads before they use it.
   __device__ explicit Pool(const BagTask& task) : task_(task), tables_(task.manyTables) {
     __shared__ SomeTables copy;
     if (tables_ == nullptr) {
@@ -38,7 +38,7 @@ class Pool {
     }
   }
 
-  /// Units are numbered in two ways: as the output has them, and as the indices do.
+  /// Units are numbered in two ways: by sample, as in the output, and by table, as in the indices.
   __device__ Unit unitBySample(int64_t number) const {
     const int64_t sample = number / task_.units;
     const int64_t inSample = number - (sample * task_.units);
@@ -53,7 +53,7 @@ class Pool {
     return unitOf(table, inTable / units, inTable % units);
   }
 
-  /// The number by sample of the unit that has this element of the whole batch's sums.
+  /// Returns the number, by sample, of the unit that holds this element of the whole batch's sums.
   __device__ int64_t unitWith(int64_t element) const {
     if (task_.width == task_.units * kUnitColumns) [[likely]] {
       return element / kUnitColumns;
@@ -68,8 +68,8 @@ class Pool {
     return (unit.sample * task_.width) + unit.from->firstColumn + unit.column;
   }
 
-  /// The whole warp calls, and its threads that are `active` have consecutive units. `checker`
-  /// sees the indices and offsets, and hears of bad ones, whose bags are NaN.
+  /// Returns a unit's sums. The whole warp calls this, and its `active` threads have consecutive
+  /// units. `checker` sees the indices and offsets, and reports bad ones, whose bags become NaN.
   template <class A, class IndexChecker>
   __device__ __forceinline__ UnitSums<A> sum(const Unit& unit, bool active, WarpPicks& room,
                                              IndexChecker& checker) const {
@@ -119,7 +119,7 @@ class Pool {
   }
 
  private:
-  /// Of a bag in the indices. It is empty if one of its offsets is bad.
+  /// A bag's range in the indices. It is empty if one of the bag's offsets is bad.
   struct Span {
     int64_t begin;
     int64_t end;
@@ -172,8 +172,7 @@ class Pool {
     int place;
   };
 
-  // Lists this rank's rows among `count` indices, which the crew's threads take in turn. Returns
-  // how many there are.
+  // Lists this rank's rows among `count` indices, which the crew shares out. Returns their number.
   template <class A, class IndexChecker>
   __device__ __forceinline__ int pick(const PooledTable& from, int64_t first, int count,
                                       const Crew& crew, Pick* list, int64_t& stray,

@@ -13,7 +13,7 @@
 namespace car {
 namespace {
 
-// The indices' digest and the tiling's share travel in the header. One warp calls.
+// One warp calls this. The indices' digest and the tiling checksum's term travel in the header.
 __device__ void compareCalls(Step& step, const Group& group, const LookupCall& call,
                              const EmbeddingTask& task, int64_t firstIndex) {
   constexpr int kBatch = 8;
@@ -44,7 +44,7 @@ __device__ void compareCalls(Step& step, const Group& group, const LookupCall& c
   checkTiling(step, call.tiling, theirs.term);
 }
 
-// A row is cut into strips of `batch` vectors for each thread of a warp.
+// A row is cut into pieces, which have `batch` vectors for each thread of a warp.
 struct RowPieces {
   static RowPieces of(const EmbeddingTask& task, uint32_t batch) {
     const auto vectors = static_cast<uint32_t>(task.table.row.bytes() / kVectorBytes);
@@ -56,7 +56,7 @@ struct RowPieces {
   uint32_t vectorsInRow;
   uint32_t inRow;
   uint32_t count;
-  /// Wide enough for all rows that fit in the slots.
+  /// A word of 64 bits keeps the division exact for all rows that fit in the slots.
   Divisor<uint64_t> byInRow;
 };
 
@@ -65,7 +65,7 @@ struct RowPieces {
 template <int kCapacity, bool kPlain>
 constexpr int kBatchOf = kPlain ? 1 : fitted::lookupBatch(kCapacity);
 
-// One thread's share of a strip.
+// One thread's vectors of a row piece.
 template <int kCapacity, bool kPlain>
 class RowPiece {
   static constexpr int kBatch = kBatchOf<kCapacity, kPlain>;
@@ -104,7 +104,7 @@ class RowPiece {
     store(task, values);
   }
 
-  /// Also empties the slots.
+  /// Waits for a piece that a peer owns, stores it, and empties its slots.
   __device__ void receive(Step& step, const EmbeddingTask& task) const {
     if (task.table.owns(index_)) {
       return;
@@ -145,7 +145,7 @@ class RowPiece {
 
   int64_t index_;
   uint32_t inRow_;
-  /// In the output.
+  /// The thread's first vector has this index in the output and in the slots.
   uint32_t first_;
   int left_;
 };
@@ -195,7 +195,7 @@ bool isPlain(const Group& group, const EmbeddingTask& task) {
 
 }  // namespace
 
-// Only floating data has a bit pattern to spare, and one block reads all indices.
+// Only floating data can spare a bit pattern for an empty slot, and one block reads all indices.
 bool canPush(const EmbeddingTask& task) {
   constexpr int64_t kMostTokens = 1024;
   const RowFormat& row = task.table.row;

@@ -31,7 +31,7 @@ __device__ __noinline__ inline Vector gatherRowBytes(const std::byte* row, int64
   return value;
 }
 
-/// Up to 16 bytes of one of this rank's rows, as a dense copy of it has them. Zeros follow.
+/// Reads up to 16 bytes of one of this rank's rows, as if the row were dense, and pads with zeros.
 __device__ __forceinline__ Vector readRow(const Table& table, int64_t index, int64_t offset,
                                           int count) {
   const std::byte* row = table.rowAt(index);
@@ -42,7 +42,7 @@ __device__ __forceinline__ Vector readRow(const Table& table, int64_t index, int
                         table.columnStride);
 }
 
-/// Of a quantized row, at the start of the vector.
+/// Returns the scale of a quantized row, at the start of the vector.
 __device__ __forceinline__ Vector readScale(const Table& table, int64_t index) {
   return readRow(table, index, table.row.scaleAt(), static_cast<int>(table.row.scaleBytes()));
 }

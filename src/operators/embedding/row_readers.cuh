@@ -10,7 +10,7 @@ namespace car {
 template <class A>
 using UnitSums = std::array<A, kUnitColumns>;
 
-// Relaxed, since ptxas moves a plain load down to its use, and so would wait for each row in turn.
+// These loads are relaxed, since ptxas moves a plain one down to its use, and so waits row by row.
 
 __device__ __forceinline__ void loadNow(const std::byte* from, uint32_t& word) {
   asm volatile("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
@@ -28,8 +28,7 @@ __device__ __forceinline__ void loadNow(const std::byte* from, uint4& word) {
                : "l"(from));
 }
 
-// Each of these holds one unit of a row as it is stored: `kWords` of codes or elements, and after
-// them any scale.
+// These types hold one unit of a row as stored: `kWords` of codes or elements, then any scale.
 
 template <class T>
 struct DenseUnit {
@@ -56,8 +55,7 @@ struct CodedUnit {
   static constexpr int kWords = kUnitColumns * kBits / 8 / sizeof(Word);
   static constexpr int kScaleWords = 2 * sizeof(Scale) / sizeof(Word);
 
-  // A code goes into the low bits of 2^23, which is then taken off: that is several times as fast
-  // as a conversion.
+  // Putting a code in the low bits of 2^23, then subtracting that, is much faster than converting.
   __device__ UnitSums<float> values() const {
     struct Parts {
       std::array<uint32_t, kBits / 2> codes;
@@ -83,13 +81,12 @@ struct CodedUnit {
 
 /// One of this rank's rows in a bag.
 struct alignas(8) Pick {
-  /// In the shard. For RowReader::kAnything, the index's position after `Picks::first` instead.
+  /// The row's number in the shard. For `kAnything`, it is the position after `Picks::first`.
   uint32_t row;
   float weight;
 };
 
 struct Picks {
-  /// In shared memory.
   const Pick* list;
   int count;
   int64_t first;
@@ -118,12 +115,13 @@ __device__ __forceinline__ A weightAt(const BagTask& task, int64_t position) {
 template <class Unit>
 __device__ __forceinline__ void addAlignedRows(const PooledTable& from, uint32_t unit,
                                                const Picks& picks, UnitSums<float>& sums) {
-  // As many as the registers have room for.
+  // A thread keeps as many rows in flight as its registers have room for. Prefetching rows to L2 is
+  // slower, and so are more warps with fewer rows in flight.
   constexpr int kBytesInFlight = 168;
   constexpr int kRows = std::max(std::min<int>(kBytesInFlight / sizeof(Unit), 10), 2);
   constexpr int kAllWords = Unit::kWords + Unit::kScaleWords;
   constexpr uint32_t kWordBytes = sizeof(Unit) / kAllWords;
-  // Of the shard's first row. A unit that the row's end cuts short takes its last word again.
+  // These point into the shard's first row. A unit that the row's end cuts short rereads a word.
   const std::byte* words[kAllWords];
 #pragma unroll
   for (int i = 0; i < kAllWords; ++i) {

@@ -8,7 +8,7 @@
 
 namespace car {
 
-/// Which segments some threads share, and this one's place among those threads.
+/// The segments that some threads work on together, and this thread's place among them.
 struct SegmentRange {
   uint32_t begin;
   uint32_t end;
@@ -18,7 +18,7 @@ struct SegmentRange {
 
 /// A segment, and this thread's place in the team that works on it.
 struct Segment {
-  /// In the task.
+  /// This counts from the first vector of the task.
   uint32_t firstVector;
   int64_t token;
   int64_t index;
@@ -28,7 +28,7 @@ struct Segment {
   int teamSize;
 };
 
-/// A team is up to a warp, and has a thread for about two of a segment's `parts`.
+/// Calls `body` for each segment. A team of up to a warp has a thread for about two of its `parts`.
 template <class Body>
 __device__ __forceinline__ void forEachSegment(const EmbeddingTask& task, const SegmentRange& range,
                                                uint32_t parts, const Body& body) {
@@ -77,7 +77,7 @@ __device__ __forceinline__ void checkIndex(const EmbeddingTask& task, int64_t to
   }
 }
 
-/// What stands for a row that is not in the table.
+/// Returns the bits that stand in for a row that is not in the table.
 __device__ inline Vector missingRow(const EmbeddingTask& task) {
   const uint64_t bits = task.outOfRange == OutOfRange::kError ? poisonFor(task.dtype) : 0;
   return {bits, bits};
@@ -115,7 +115,7 @@ __device__ __forceinline__ void packSegments(const EmbeddingTask& task, const Se
   });
 }
 
-// For an output of the table's own dtype.
+// Unpacks the segments into an output of the table's own dtype.
 template <class Load>
 __device__ __forceinline__ void copySegments(const EmbeddingTask& task, const SegmentRange& range,
                                              const Load& load) {
@@ -141,8 +141,7 @@ __device__ __forceinline__ void copySegments(const EmbeddingTask& task, const Se
 
 inline constexpr int kColumnsInPart = 8;
 
-// The values that start at `bit` of a vector. From float64, every other type is reached by way of
-// float32.
+// Returns the values that start at `bit` of a vector. Even float64 converts by way of float32.
 __device__ __forceinline__ std::array<float, kColumnsInPart> valuesIn(const RowFormat& format,
                                                                       Vector vector, int bit,
                                                                       const RowScale& scale) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kThreads = 256;
 
-// It depends on nothing local, so that the ranks' digests agree.
+// The grid depends on nothing local to a rank, so that the ranks' digests agree.
 Launch covering(int64_t units, Stream stream) {
   return Launch::covering(units, kThreads, kThreads, stream, fitted::kPoolingBlocks);
 }
@@ -18,7 +18,7 @@ __global__ void uploadKernel(CAR_PARAMETER SomeTables tables, PooledTable* to) {
   to[threadIdx.x] = tables.at[threadIdx.x];
 }
 
-// Table by table, so that the GPU is in few tables at a time.
+// The units are taken table by table, so that the GPU reads few tables at a time.
 template <class A>
 __global__ __launch_bounds__(kThreads,
                              sizeof(A) == 4 ? 2 : 1) void poolKernel(CAR_PARAMETER Group group,

@@ -8,7 +8,7 @@ namespace {
 
 constexpr uint32_t kThreads = 256;
 
-// About as many threads as the segments' teams have.
+// The grid has about as many threads as the segments' teams need.
 Launch covering(const EmbeddingTask& task, Stream stream) {
   return {divideUp(task.count * std::min<uint32_t>(task.segments.vectors, kWarp), kThreads),
           kThreads, stream};

@@ -30,8 +30,7 @@ void checkTiling(const Tiling& tiling, int64_t rows, const std::string& table) {
   }
 }
 
-// Each rank's part of `sums` has `count` elements. This rank's part becomes their sum over the
-// ranks.
+// Sums this rank's part of `sums` over the ranks, in place. Each part has `count` elements.
 void scatterSums(const Steps& steps, const Sums& sums, int64_t count, Codec codec) {
   const bool coded = codec != Codec::kNone;
   const size_t width = elementBytes(sums.dtype);

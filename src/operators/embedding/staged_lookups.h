@@ -13,8 +13,8 @@ class Pooling {
   /// Sums this rank's rows in every bag.
   virtual void pool(const Sums& sums) = 0;
 
-  /// Gives the `count` samples from `first` on their means, and writes them to the output. `sums`
-  /// starts with the first of them, and may be the output.
+  /// Takes any means of the `count` samples from `first` on, and writes them to the output. `sums`
+  /// starts with the first of those samples, and may be the output.
   virtual void finish(const std::byte* sums, int64_t first, int64_t count) = 0;
 };
 
@@ -28,11 +28,10 @@ struct Extent {
   int64_t rank;
 };
 
-/// Those of the shards that have rows, in order.
+/// The extents of a table's shards that have rows, in order.
 using Tiling = std::vector<Extent>;
 
-/// `extents` has the tables' for each rank in turn. Throws std::invalid_argument if they leave a
-/// gap or overlap.
+/// `extents` is ordered by rank, then by table. Throws std::invalid_argument at a gap or overlap.
 std::vector<Tiling> checkedTilings(std::span<const Table> tables, std::span<const Extent> extents);
 
 }  // namespace car

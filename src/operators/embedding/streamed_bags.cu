@@ -9,7 +9,7 @@
 namespace car {
 namespace {
 
-// Each warp has one.
+// The shared memory of one warp.
 template <class Wire>
 struct alignas(kVectorBytes) Room {
   float frame[Wire::kElements];
@@ -54,7 +54,7 @@ class BagFrames {
   }
 
  private:
-  // In the elements of the whole batch's sums.
+  // A range of elements in the whole batch's sums.
   struct Range {
     int64_t first;
     int count;
@@ -78,8 +78,8 @@ class BagFrames {
     return {reinterpret_cast<std::byte*>(data), static_cast<uint32_t>(range.count * sizeof(float))};
   }
 
-  // The whole warp calls `body(unit, whether there is one, its place in the buffer, which of its
-  // columns are in the range)`.
+  // The whole warp calls `body(unit, active, its place in the buffer, begin, end)`. The unit's
+  // columns from `begin` up to `end` are in the range.
   template <class Body>
   __device__ __forceinline__ void forEachUnit(const Range& range, const Body& body) const {
     const int64_t last = pool_.unitWith(range.first + range.count - 1);
@@ -93,7 +93,7 @@ class BagFrames {
     __syncwarp();
   }
 
-  // `write` puts the frame's sums where it is told to.
+  // Finishes a frame into the output. `write(to)` must put the frame's sums in `to`.
   template <class Write>
   __device__ __forceinline__ void finish(uint32_t frame, const Write& write) const {
     const Range range = rangeOf(frame);
@@ -117,7 +117,7 @@ class BagFrames {
   Pool pool_;
   IndexChecker checker_;
   uint32_t* digest_;
-  /// In each rank's part of a scattered batch, or 0.
+  /// Each rank's part of a scattered batch has this many samples. Without scattering, it is 0.
   int64_t samples_;
 };
 
@@ -138,7 +138,7 @@ __global__ __launch_bounds__(kMaxThreads, 1) void streamedBagsKernel(
   step.finish(poisonOf(call, task.dtype));
 }
 
-// As many as have room on every GPU, beside the tables and a codec's own shared memory.
+// This many warps fit in every GPU's shared memory, beside the tables and a codec's own.
 template <class Wire>
 constexpr uint32_t maxWarps() {
   constexpr size_t kLeft = (97 * kKiB) - sizeof(SomeTables) - Wire::kSharedBytes;

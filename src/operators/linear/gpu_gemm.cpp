@@ -1,5 +1,4 @@
-// cuBLASLt stores by column, so it is given the transposed product: the weight is its A, and the
-// input its B.
+// cuBLASLt stores by column, so it computes the transposed product: A is the weight, B the input.
 
 #include "operators/linear/gpu_gemm.h"
 
@@ -35,7 +34,7 @@ Owned make(Create create, blas::Destroy destroy, Arguments... arguments) {
   return {made, destroy};
 }
 
-// It is never destroyed, which may wait for all kernels on the GPU.
+// A handle is never destroyed, because destroying it may wait for all kernels on the GPU.
 blas::Object handleFor(int gpu) {
   static std::mutex mutex;
   static std::map<int, blas::Object> handles;
@@ -158,7 +157,7 @@ std::shared_ptr<Gemms::Plan> Gemms::makePlan(const Form& form) {
   describe(blas::kTransposeA, int32_t{form.weight.byColumn ? 0 : 1});
   describe(blas::kTransposeB, int32_t{form.input.byColumn ? 1 : 0});
   if (fp8) {
-    // The choice only needs to know that there are some.
+    // The choice of kernel only needs to know that there are scales, so any address will do.
     describe(blas::kScaleA, workspace_);
     describe(blas::kScaleB, workspace_);
   }
@@ -179,8 +178,8 @@ std::shared_ptr<Gemms::Plan> Gemms::makePlan(const Form& form) {
   return std::make_shared<Plan>(std::move(plan));
 }
 
-// With some shares of a GPU under MPS, cuBLAS 13.1's kernels with clusters of four leave parts of
-// the product unwritten. Planning for fewer multiprocessors brings up other kernels.
+// With some fractions of a GPU under MPS, cuBLAS 13.1's kernels with clusters of four leave parts
+// of the product unwritten. Planning for fewer multiprocessors brings up other kernels.
 bool Gemms::choose(Plan& plan, blas::Object preference, int multiprocessors) const {
   const blas::Api& api = blas::api();
   const bool underMps = attributeOf(gpu_, cudaDevAttrMpsEnabled) != 0 ||

@@ -9,12 +9,12 @@
 
 namespace car {
 
-/// Remembers cuBLASLt's choice of kernel for each form of product. Used with its GPU current.
+/// Remembers cuBLASLt's choice of kernel for each form of product. Its GPU must be current.
 class Gemms {
  public:
   struct Operand {
     int64_t rows;
-    /// The distance between its rows, or between its columns.
+    /// This is the distance between rows, or with `byColumn` between columns.
     int64_t leading;
     bool byColumn;
     uint32_t alignment;
@@ -22,7 +22,7 @@ class Gemms {
     auto operator<=>(const Operand&) const = default;
   };
 
-  /// All that the choice depends on.
+  /// Everything that the choice of kernel depends on.
   struct Form {
     int operandType;
     DType productType;
@@ -31,7 +31,7 @@ class Gemms {
     Operand input;
     Operand weight;
     uint32_t productAlignment;
-    /// 0 stands for all.
+    /// The GEMM is planned for this many multiprocessors, or for all if this is 0.
     int multiprocessors;
 
     auto operator<=>(const Form&) const = default;
@@ -41,7 +41,7 @@ class Gemms {
 
   /// A GEMM that can no longer be refused.
   struct Ready {
-    /// Null if the operands have no elements.
+    /// The plan is null if the operands have no elements.
     std::shared_ptr<Plan> plan;
     const void* input;
     const void* weight;
@@ -54,7 +54,7 @@ class Gemms {
   Gemms(int gpu, std::byte* workspace, size_t workspaceBytes)
       : gpu_(gpu), workspace_(workspace), workspaceBytes_(workspaceBytes) {}
 
-  /// Throws std::invalid_argument if this GPU has no kernel for it.
+  /// Throws std::invalid_argument if this GPU has no kernel for the form.
   std::shared_ptr<Plan> planFor(const Form& form);
 
   void run(const Ready& gemm, Stream stream) const;
@@ -66,7 +66,6 @@ class Gemms {
   int gpu_;
   std::byte* workspace_;
   size_t workspaceBytes_;
-  /// Found at first use.
   blas::Object handle_ = nullptr;
   std::map<Form, std::shared_ptr<Plan>> plans_;
 };

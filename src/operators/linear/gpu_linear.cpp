@@ -23,7 +23,7 @@ struct LinearState {
   int multiprocessors;
   SideStream side;
   SideStream::Mark multiplied;
-  // Even and odd tiles each have one.
+  // The even tiles share one mark, and the odd tiles the other.
   std::array<SideStream::Mark, 2> exchanged;
 };
 

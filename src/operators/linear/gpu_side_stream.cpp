@@ -3,7 +3,7 @@
 namespace car {
 namespace {
 
-// 0 without one.
+// Returns the ID of the capture that the stream is in, or 0 if it is in none.
 unsigned long long captureOf(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;

@@ -5,7 +5,7 @@
 
 namespace car {
 
-/// Made, used and destroyed with the GPU current. Its kernels go before others that are waiting.
+/// Its kernels have the highest priority. The GPU must be current to make, use or destroy it.
 class SideStream {
  public:
   /// A place on a stream, for which another may wait.
@@ -20,7 +20,7 @@ class SideStream {
 
   SideStream();
 
-  /// Returns `main` itself while this one is part of another capture.
+  /// Returns the side stream, or `main` while the side stream is part of another capture.
   cudaStream_t beside(cudaStream_t main) const;
 
  private:

@@ -55,7 +55,7 @@ std::optional<Layout> checkedScale(const std::optional<TensorView>& scale, const
     return std::nullopt;
   }
   const Layout layout(*scale, argument);
-  // One for each block of a row may come to the same count.
+  // The shape matters too, since a scale for each block of a row may come to the same count.
   const bool byRow =
       layout.count == matrix.rows &&
       (layout.count <= 1 || scale->sizes.back() == 1 || scale->sizes.back() == matrix.rows);

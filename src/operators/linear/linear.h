@@ -22,7 +22,7 @@ struct Linear {
   void queueOnGpu(const GpuCall& on) const;
 
   GemmTask gemm;
-  /// In place, on the output.
+  /// The allreduce runs in place, on the output.
   Allreduce sum;
   DigestedSpec spec;
   const std::function<void()>& multiplyOnCpu;

@@ -5,7 +5,7 @@
 namespace car {
 namespace {
 
-// Whole tiles of cuBLASLt's, and whole blocks of any codec.
+// A multiple of this many rows is whole tiles of cuBLASLt's, and whole blocks of any codec.
 constexpr int64_t kRowsInCut = 128;
 
 }  // namespace

@@ -5,19 +5,19 @@
 
 namespace car {
 
-/// Each tile reads all of the weight again, so they are as large as two of them have room to be.
+/// Each tile reads all of the weight again, so a tile is as large as it can be while two fit in the
+/// heap. Tiles of 4 or 16 MiB are no faster.
 inline constexpr size_t kTileBytes = 8 * kMiB;
 
 struct TilePlan {
-  /// `spec` is that of the whole product. The GEMM's inner size has no say, since ranks may differ
-  /// in it.
+  /// `spec` describes the whole product. The GEMM's inner size is unused: ranks may differ in it.
   static TilePlan of(const Topology& topology, const AllreduceSpec& spec, int64_t allRows,
                      int64_t width);
 
   Schedule scheduleOf(const Topology& topology, const AllreduceSpec& tile) const;
 
   Route route;
-  /// Of each tile but the last.
+  /// Each tile but the last has this many rows.
   int64_t rows;
   bool several;
 };

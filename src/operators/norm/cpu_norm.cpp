@@ -33,7 +33,7 @@ A sumOfSquares(const std::vector<A>& row, std::vector<A>& pairs) {
   return total;
 }
 
-// As bits, among which a NaN is the largest.
+// The magnitudes are compared as bits, so that a NaN is the largest.
 template <class A>
 float largestMagnitude(const A* values, int64_t count) {
   uint32_t largest = 0;
@@ -84,7 +84,7 @@ class RowNormalizer {
   }
 
  private:
-  // The sum was rounded before the residual, and is again before the norm, as it would be unfused.
+  // The sum is rounded before the residual is added and again after, as it would be unfused.
   void load(int64_t first) {
     T* sums = reinterpret_cast<T*>(task_.sums.data) + first;
     if (task_.residual) {

@@ -7,7 +7,7 @@
 namespace car {
 namespace {
 
-// Whether they are dense with the row changing fastest.
+// Returns whether the scales are dense, with the row changing fastest.
 bool isByColumn(const Layout& scales, int64_t rows) {
   return scales.dims == 2 && scales.sizes[1] == rows && scales.strides[0] == rows &&
          scales.strides[1] == 1 && reinterpret_cast<uintptr_t>(scales.data) % sizeof(float) == 0;
@@ -69,7 +69,7 @@ FlatNorm flatten(const NormTask& task, const GpuCall& on, std::array<Borrowed, 3
     norm.scaleBlockStride = byRow ? 1 : norm.rows;
   }
   if (const auto& given = task.staticScale) {
-    // One of many in a tensor is common, and needs no copy.
+    // A scale is often one element of a larger tensor. It is not aligned then, but needs no copy.
     norm.staticScale = reinterpret_cast<const float*>(flat(*given, 1));
   }
   return norm;

@@ -18,7 +18,7 @@ void checkOutput(const Layout& output, const char* argument, const NormTask& tas
   }
 }
 
-// Without the normed result, and the digest.
+// Checks what both forms share. The caller adds the normed result and the digest.
 NormedAllreduce checkedCommon(Operator kind, const TensorView& input, const TensorView& weight,
                               const TensorView& residualOut, const NormOptions& options) {
   if (!isFloating(input.dtype) || input.sizes.empty()) {

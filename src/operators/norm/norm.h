@@ -8,20 +8,19 @@ namespace car {
 
 /// The local step that follows the allreduce.
 struct NormTask {
-  /// Flat. It holds the sum, and gets the residual added.
+  /// `sums` is flat. It holds the allreduce's result, and the residual is added to it.
   Layout sums;
   std::optional<Layout> residual;
-  /// One row's.
   Layout weight;
   double eps;
   double weightOffset;
 
-  /// Flat, with the dtype of `sums`. Null if the result is FP8.
+  /// `normed` is flat, with the dtype of `sums`. It is null if the result is FP8.
   std::byte* normed = nullptr;
 
   uint8_t* codes = nullptr;
   std::optional<Layout> scales{};
-  /// Never 0 where there are elements.
+  /// With FP8 this is never 0: a scale for each row is a block of the row's width.
   int64_t blockSize = 0;
   std::optional<Layout> staticScale{};
 };
@@ -31,7 +30,7 @@ struct NormedAllreduce {
   void runOnCpu(const CpuCall& on) const;
   void queueOnGpu(const GpuCall& on) const;
 
-  /// Its output is the task's `sums`.
+  /// The allreduce writes to the task's `sums`.
   Allreduce sum;
   NormTask task;
   DigestedSpec spec;

@@ -10,10 +10,10 @@
 namespace car {
 
 struct NormArgs {
-  /// The rows of this kernel.
+  /// `norm` has only this kernel's rows.
   FlatNorm norm;
   RowGrid grid;
-  /// All rows of the call in its last kernel, which fails if any has. Otherwise none.
+  /// A call's last kernel fails if any has, so it poisons all rows. The others poison none.
   NormOutputs poisoned;
 };
 
@@ -123,8 +123,7 @@ class Normalize {
     const NormOutputs* outputs;
   };
 
-  // Hides that it has been widened before, or the compiler would keep that and run out of
-  // registers.
+  // Hides an earlier widening, whose result the compiler would keep until registers ran out.
   __device__ __forceinline__ static Pack afresh(Vector value) {
     auto words = std::bit_cast<uint4>(value);
     asm volatile("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
@@ -151,7 +150,7 @@ class Normalize {
     return gainsOf(std::bit_cast<Pack>(weight_[0]), norm_.inFloat32.weightOffset);
   }
 
-  // The threads whose elements have one scale.
+  // Returns the number of threads whose elements have one scale.
   __device__ uint32_t sharing() const { return static_cast<uint32_t>(norm_.blockSize) / kLanes; }
 
   template <int kCount>
@@ -191,7 +190,7 @@ class Normalize {
   const Args& task_;
   const FlatNorm& norm_;
   RowTeam team_;
-  /// As it is stored, so that nothing waits for it before the peers' data has come.
+  /// The weight is kept as it is stored, so that nothing waits for it before the peers' data comes.
   std::array<Vector, 2> weight_;
 };
 

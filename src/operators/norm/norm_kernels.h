@@ -8,7 +8,7 @@ namespace car {
 
 /// A NormTask whose tensors are all dense, and aligned to a vector. Those that it lacks are null.
 struct FlatNorm {
-  /// Its `count` rows from `first` on.
+  /// Returns the norm of the `count` rows from `first` on.
   FlatNorm part(int64_t first, int64_t count) const;
 
   /// Whether one scale serves a whole row, and has to be found.
@@ -43,11 +43,10 @@ struct FlatNorm {
   int64_t scaleBlockStride;
 };
 
-/// NaN in the sums spreads to all outputs but a static scale's copy, which gets it if `failed` is
-/// not 0.
+/// A NaN in the sums reaches all outputs but a static scale's copy, which is NaN if `*failed`.
 void normalizeOnGpu(const FlatNorm& norm, const uint64_t* failed, Stream stream);
 
-/// Whole words of memory.
+/// The outputs of a norm, which a failure poisons. Each is a whole number of 32-bit words.
 struct NormOutputs {
   struct Range {
     void* data;
@@ -59,7 +58,7 @@ struct NormOutputs {
   Range ranges[3];
 };
 
-/// It depends only on what all ranks share.
+/// The answer depends only on what all ranks share.
 bool canFuse(const Group& group, const FlatNorm& norm);
 
 /// Queues `sum`, the allreduce of the rows of `norm`, in one kernel with their norm. Its method is

@@ -15,14 +15,14 @@ struct Sum {
   }
 };
 
-/// Of magnitudes. A NaN is the largest.
+/// Returns the larger of two magnitudes. A NaN is the largest.
 struct Largest {
   __device__ float operator()(float left, float right) const {
     return std::bit_cast<float>(max(std::bit_cast<uint32_t>(left), std::bit_cast<uint32_t>(right)));
   }
 };
 
-/// In the order of format/norm.h.
+/// Combines a thread's values pairwise, in the order that format/norm.h gives.
 template <class A, int kCount, class Combine>
 __device__ __forceinline__ A inPairs(Packed<A, kCount> values, const Combine& combine) {
 #pragma unroll
@@ -35,7 +35,7 @@ __device__ __forceinline__ A inPairs(Packed<A, kCount> values, const Combine& co
   return values[0];
 }
 
-/// The same over each `threads` neighbours, a power of two. The whole warp calls.
+/// Combines pairwise across each `threads` neighbours, a power of two. The whole warp calls this.
 template <class A, class Combine>
 __device__ __forceinline__ A acrossWarp(A value, const Combine& combine, int threads = kWarp) {
   for (int distance = 1; distance < threads; distance *= 2) {
@@ -44,8 +44,8 @@ __device__ __forceinline__ A acrossWarp(A value, const Combine& combine, int thr
   return value;
 }
 
-/// `acrossWarp` of all the values at once, in far fewer shuffles. A thread gets the result whose
-/// number is its lane's modulo kCount, a power of two.
+/// Does `acrossWarp` for all the values at once, in far fewer shuffles. Lane i gets the result for
+/// value i modulo kCount, which is a power of two.
 template <int kCount, class Combine>
 __device__ __forceinline__ float eachAcrossWarp(Packed<float, kCount> values,
                                                 const Combine& combine) {
@@ -74,7 +74,6 @@ __device__ __forceinline__ auto gainsOf(const Packed<W, kLanes>& weight, A offse
   return generate<kLanes>([&](int i) { return static_cast<A>(values[i]) + offset; });
 }
 
-/// Before any rounding.
 template <class A, int kLanes>
 __device__ __forceinline__ auto normalized(const Packed<A, kLanes>& sums, A inverse,
                                            const Packed<A, kLanes>& gains) {

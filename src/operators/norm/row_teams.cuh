@@ -2,7 +2,7 @@
 //
 // A thread keeps its column, and a warp has one segment of a row. A team of blocks covers a row, or
 // one block covers several. The results of a row's segments meet in shared memory, or if the team
-// has more than one block, on the board in this rank's State.
+// has more than one block, in the RowPartials of this rank's State.
 #pragma once
 
 #include <algorithm>
@@ -14,10 +14,10 @@
 
 namespace car {
 
-/// As many as `readPartials` adds in the right order.
+/// `readPartials` can add up to this many segments in the right order.
 inline constexpr uint32_t kMaxSegments = 4 * kWarp;
 
-/// For numbers up to kMaxBlocks.
+/// This divisor is exact for numbers up to kMaxBlocks.
 using SmallDivisor = Divisor<uint32_t>;
 
 struct RowGrid {
@@ -51,14 +51,12 @@ struct RowGrid {
             std::max<uint32_t>(depth * warps * kWarp, kMinThreads), stream, group.dependentLaunch};
   }
 
-  /// In a row.
+  /// A row has `vectors` vectors in `segments` segments. A block has `warps` warps on each row.
+  /// Each of the `teams` has `blocks` blocks, and takes `depth` rows at once.
   uint32_t vectors;
   uint32_t segments;
-  /// Of a block, on one row.
   uint32_t warps;
-  /// In a team.
   uint32_t blocks;
-  /// The rows that a team takes at once.
   uint32_t depth;
   uint32_t teams;
   SmallDivisor byWarps;
@@ -85,8 +83,8 @@ class RowTeam {
             hasColumn() ? (level_ * grid_.vectors) + column() : kNowhere, grid_.teams * ofTeam};
   }
 
-  /// The whole team calls. Value n is of a thread's n-th row, or 0. Returns `finish(the row's
-  /// total)` for each.
+  /// Returns `finish(total)` for each of a thread's rows. The whole team calls this, and
+  /// `values[n]` is the thread's term for its n-th row, or 0.
   template <int kCount, class Combine, class Finish>
   __device__ __forceinline__ Packed<float, kCount> reduce(Step& step,
                                                           const Packed<float, kCount>& values,
@@ -101,7 +99,7 @@ class RowTeam {
     };
     const uint32_t level = min(level_, grid_.depth - 1);
     if constexpr (kCount == 1) {
-      // A warp that posts nothing holds no other back, and might miss a note.
+      // No other warp waits for one that posts nothing, so that warp could miss an entry.
       return {{{grid_.blocks == 1 || hasSegment() ? resultOf(0, level) : 0}}};
     } else {
       // The warps share the rows out.
@@ -124,7 +122,7 @@ class RowTeam {
     Packed<float, RowPartials::kRows> results[kMaxWarps];
   };
 
-  // A warp may begin a round while another still reads the last, so two take turns.
+  // A warp may begin a round while another still reads the last, so two buffers alternate.
   __device__ Shared& shared() const {
     __shared__ Shared memory[2];
     return memory[round_ % 2];
@@ -132,7 +130,7 @@ class RowTeam {
 
   __device__ bool hasSegment() const { return level_ == 0 && segment_ < grid_.segments; }
 
-  // A note is next written two rounds later. Its writer has then seen all notes of the round
+  // An entry is next written two rounds later. Its writer has then seen all entries of the round
   // between, which were posted after this one had been read.
   __device__ Vector* entryOf(uint32_t n, uint32_t segment) const {
     return reinterpret_cast<Vector*>(
@@ -162,7 +160,7 @@ class RowTeam {
     return acrossWarp(warp < grid_.warps ? row[warp] : 0, combine, kMaxWarps);
   }
 
-  // A block of the team that is late is waiting for a peer, and names it.
+  // If a block of the team is late, it is waiting for a peer, and that block names the peer.
   template <class Combine>
   __device__ __forceinline__ float readPartials(Step& step, uint32_t n,
                                                 const Combine& combine) const {

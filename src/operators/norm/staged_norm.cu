@@ -1,4 +1,4 @@
-// A block takes a row, and reads it once for its squares and again for its result.
+// The unfused norm. A block reads its row once for the squares, and again for the result.
 
 #include "operators/norm/norm_lanes.cuh"
 

@@ -8,12 +8,12 @@ namespace {
 // A message as NCCL takes it.
 struct Wire {
   Piece piece;
-  /// Null if the tensor travels from where it is, or to there.
+  /// `copy` is null if NCCL reads or writes the tensor in place.
   Borrowed copy;
   MessageEnd end{};
 };
 
-// Ranks without heaps can compare nothing but what NCCL carries, so there a seal follows the data.
+// Ranks without heaps can compare only what NCCL carries, so there a checksum follows the data.
 Wire wireFor(const GpuCall& on, const std::optional<Message>& message) {
   if (!message) {
     return {};

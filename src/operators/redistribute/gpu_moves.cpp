@@ -8,7 +8,7 @@
 namespace car {
 namespace {
 
-// Each part counts for its sender and against its receiver. So the shares of all ranks add up to 0
+// Each part counts for its sender and against its receiver. So the terms of all ranks add up to 0
 // if they agree on the sizes.
 uint64_t termOfSplits(const Rearrangement& call, int rank) {
   const auto hashOf = [](int from, int to, const Layout& part) {
@@ -22,7 +22,7 @@ uint64_t termOfSplits(const Rearrangement& call, int rank) {
   return term;
 }
 
-// Some calls have one for all ranks.
+// Some calls have a single span, which serves all ranks.
 const PitchedSpan& spanFor(const WireBuffers& buffers, int rank) {
   return buffers.spans()[buffers.spans().size() == 1 ? 0 : rank];
 }
@@ -60,7 +60,7 @@ MoveTask taskOf(const GpuCall& on, const Rearrangement& call, const WireBuffers&
            "; make several calls");
   }
   task.longest = divideUp(longest, kVectorBytes);
-  // A broadcast's root has its values.
+  // A broadcast's root has its values in place already.
   if (task.own.data == task.kept.data) {
     task.own = task.kept = {};
   }

@@ -1,5 +1,5 @@
-// The parts of a tensor as they travel whole: where they are if that will do, and else in a copy
-// that is packed, and encoded if there is a codec.
+// The buffers in which a tensor's parts travel whole. They are the tensor itself if its layout will
+// do, and otherwise a copy that is packed, and encoded if there is a codec.
 #pragma once
 
 #include <vector>
@@ -11,21 +11,20 @@ namespace car {
 
 class WireBuffers {
  public:
-  /// What their carrier needs.
+  /// The layout that the kernel or NCCL needs. `kJoined` is flat, with no gaps between the parts.
   enum class Shape : uint8_t {
     kPitched,
     kFlat,
-    /// Flat, and each right after the one before.
     kJoined,
   };
 
-  /// `parts` outlives them.
+  /// `parts` must outlive the buffers.
   WireBuffers(std::span<const Layout> parts, Codec codec, Shape shape, const MemoryAccess& memory);
 
   const std::vector<PitchedSpan>& spans() const { return spans_; }
   bool areCopies() const { return copy_ != nullptr; }
 
-  /// From the tensor, and to it.
+  /// `fill` copies or encodes the tensor into the buffers, and `deliver` does the reverse.
   void fill(Compute& compute, const Scratch& scratch) const;
   void deliver(Compute& compute, const Scratch& scratch) const;
 

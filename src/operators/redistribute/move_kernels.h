@@ -10,27 +10,27 @@ namespace car {
 
 struct MoveTask {
   Signature signature;
-  /// Without a bias. A move takes only the dtype, for its poison.
+  /// The reduction has no bias. A move uses only its dtype, for the poison.
   Reduction reduction;
-  /// By peer, and empty for the other ranks. A reduction takes only the sizes of `received`.
+  /// These are by rank, and empty except for peers. A reduction uses only the sizes of `received`.
   PitchedSpan sent[kMaxPeers];
   PitchedSpan received[kMaxPeers];
-  /// This rank's part for itself, and where that goes, or the result of a reduction.
+  /// `own` is this rank's part for itself. That part, or a reduction's result, goes to `kept`.
   PitchedSpan own;
   PitchedSpan kept;
-  /// In vectors: of any rank's parts, or in an uneven all-to-all of this rank's.
+  /// The longest part of any rank (in an uneven all-to-all, of this rank) has this many vectors.
   uint32_t longest;
   uint8_t bytePoison;
 };
 
-/// Up to `partPushLimit`. It reduces only floating types.
+/// Queues a push of parts of up to `partPushLimit` bytes. It reduces only floating types.
 void pushMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream);
 
-/// The shares of all ranks add up to 0, or the step fails.
+/// Queues a streamed move. The step fails unless all ranks' checksum `term`s add up to 0.
 void streamMoves(const Group& group, MoveTask task, const MoveSpec& spec, uint64_t term,
                  Stream stream);
 
-/// The most that a streamed part may have.
+/// Returns the most bytes that a streamed part may have.
 size_t streamedPartLimit(int worldSize);
 
 }  // namespace car

@@ -1,4 +1,4 @@
-// What the two kernels of moves.h share.
+// The device code that the two kernels of move_kernels.h share.
 #pragma once
 
 #include "operators/redistribute/move_kernels.h"
@@ -6,13 +6,13 @@
 
 namespace car {
 
-/// In place of an element type, for a kernel that reduces nothing.
+/// This stands in for the element type of a kernel that reduces nothing.
 struct Copied {};
 
 template <class T>
 inline constexpr bool kReduces = !std::is_same_v<T, Copied>;
 
-/// For `Step::finish`.
+/// A `Poison` for `Step::finish`, which fills all parts that this rank receives or keeps.
 struct PoisonParts {
   __device__ void operator()(uint32_t thread, uint32_t threads) const {
     const uint64_t bits = poisonFor(task.reduction.dtype, task.bytePoison);

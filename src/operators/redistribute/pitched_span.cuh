@@ -14,7 +14,7 @@ __device__ inline Vector* alignedVectorOf(const PitchedSpan& span, uint32_t inde
          (index % span.rowVectors);
 }
 
-/// Calls `body(place in the vector, byte)` for those that the vector has.
+/// Calls `body(place in the vector, byte)` for each byte of vector `index` that is in the span.
 template <class Body>
 __device__ __forceinline__ void forEachByte(const PitchedSpan& span, uint32_t index,
                                             const Body& body) {
@@ -49,7 +49,7 @@ __device__ __noinline__ inline void storeBytes(const PitchedSpan& span, uint32_t
   });
 }
 
-/// Zeros stand for what is beyond the end.
+/// Bytes beyond the span's end are read as zeros.
 __device__ inline Vector loadFrom(const PitchedSpan& span, uint32_t index) {
   if (index < span.alignedVectors) {
     return *alignedVectorOf(span, index);
@@ -57,7 +57,7 @@ __device__ inline Vector loadFrom(const PitchedSpan& span, uint32_t index) {
   return index < span.vectors() ? loadBytes(span, index) : Vector{};
 }
 
-/// Drops what is beyond the end.
+/// Bytes beyond the span's end are dropped.
 __device__ inline void storeTo(const PitchedSpan& span, uint32_t index, Vector value) {
   if (index < span.alignedVectors) {
     *alignedVectorOf(span, index) = value;

@@ -28,7 +28,7 @@ __device__ bool isInFirstRow(const PitchedSpan& span, uint32_t index) {
   return index < min(span.alignedVectors, span.rowVectors);
 }
 
-// As `loadFrom` and `storeTo`, with all but the usual case out of the way.
+// These two do what `loadFrom` and `storeTo` do, but inline only the usual case.
 
 __device__ __forceinline__ Vector loadPart(const PitchedSpan& span, uint32_t index) {
   if (!isInFirstRow(span, index)) [[unlikely]] {
@@ -66,7 +66,7 @@ struct Item {
   uint32_t index;
 };
 
-// Latency decides, so a thread has one rank's vector and not every rank's. A warp has one rank.
+// A thread takes one rank's vector, which halves a move's time at W = 8. A warp has one rank.
 struct Items {
   static Items of(const MoveTask& task, int parts) {
     const auto each = roundUp<uint32_t>(std::max(task.longest, 1U), kWarp);
@@ -80,7 +80,7 @@ struct Items {
 
   uint32_t inPart;
   uint32_t count;
-  /// Of `inPart`, and exact for all parts that are pushed. A division would delay the first load.
+  /// Multiplying by this divides any pushed item by `inPart`. Dividing would delay the first load.
   uint64_t inverse;
 };
 
@@ -152,14 +152,14 @@ __global__ __launch_bounds__(kMaxThreads, 2) void pushMovesKernel(CAR_PARAMETER 
   const ThreadRange start = ThreadRange::flat(1);
   Item item = items.at(group, min(start.lead, items.count - 1));
   pdlWait(group, task, items);
-  // Only block 0 is sure to hear from every peer, so it must not admit the next kernel before that.
+  // Only block 0 is sure to hear from every peer, so the next kernel must not start until it has.
   if (blockIdx.x == 0) {
     Step step(group);
     HeaderExchange(step, task.signature).exchange();
     step.finish(PoisonParts{task});
     return;
   }
-  // Before the step, so that the loads of both overlap.
+  // This load comes before the step, so that the loads of both overlap.
   Vector value = loadToSend(group, task, item);
   Step step(group);
   const Pusher<T, kCapacity> pusher(step, group, task);

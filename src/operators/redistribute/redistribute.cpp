@@ -21,7 +21,7 @@ size_t checkedDim(int dim, const TensorView& input) {
   return dim < 0 ? dim + dims : dim;
 }
 
-// Each rank's part of `size`.
+// Returns each rank's part of `size`.
 Sizes checkedSplits(Splits given, const char* argument, int64_t size, int worldSize) {
   if (given.empty()) {
     if (size % worldSize != 0) {
@@ -44,7 +44,7 @@ Sizes checkedSplits(Splits given, const char* argument, int64_t size, int worldS
   return {given.begin(), given.end()};
 }
 
-// It is like `input` but for its size along `dim`.
+// The output must be like `input`, except for its size along `dim`.
 void checkOutput(const TensorView& output, const TensorView& input, size_t dim) {
   const Layout read = moved(input, "input");
   const Layout written = moved(output, "output");
@@ -90,7 +90,7 @@ std::vector<Layout> partsOf(const TensorView& whole, size_t dim, const Sizes& sp
   return parts;
 }
 
-// Of the dimensions after `dim`.
+// Returns the product of the sizes after `dim`.
 int64_t innerCount(const TensorView& view, size_t dim) {
   uint64_t count = 1;
   for (const int64_t size : view.sizes.subspan(dim + 1)) {

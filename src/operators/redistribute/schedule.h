@@ -5,7 +5,7 @@
 
 namespace car {
 
-/// What all ranks share about such a call.
+/// The properties of such a call that are the same on all ranks.
 struct MoveSpec {
   bool reduces() const { return kind == Operator::kReduceScatter; }
   bool isEven(int worldSize) const { return longest * worldSize == whole; }
@@ -14,19 +14,18 @@ struct MoveSpec {
   DType dtype;
   ReduceOp op = ReduceOp::kSum;
   Codec codec = Codec::kNone;
-  /// The counts of all parts together, and of the longest. No rank knows those of kUnevenAllToAll,
-  /// which has zeros.
+  /// These count the elements of all parts and of the longest. Both are 0 for kUnevenAllToAll,
+  /// where no rank knows them.
   int64_t whole = 0;
   int64_t longest = 0;
 };
 
 enum class MoveMethod : uint8_t {
-  /// One kernel over the heaps.
+  /// The first two are one kernel over the heaps, `kStaged` is local steps around exchanges, and
+  /// `kWhole` is one call of NCCL.
   kPushed,
   kStreamed,
-  /// Local steps around exchanges.
   kStaged,
-  /// One call of NCCL.
   kWhole,
 };
 
@@ -35,12 +34,12 @@ struct MoveSchedule {
   MoveMethod method;
 };
 
-/// The most that a part may have if it is pushed.
+/// Returns the most bytes that a pushed part may have.
 constexpr size_t partPushLimit(int worldSize) {
   return worldSize <= 2 ? kMiB : twoShotPushLimit(worldSize) / worldSize;
 }
 
-/// The size of a part of `count` elements as it travels whole. Codes fill their last vector.
+/// Returns the bytes of a part of `count` elements that travels whole. Codes are padded to vectors.
 size_t wireBytesOf(int64_t count, DType dtype, Codec codec);
 
 MoveSchedule schedule(const Topology& topology, const MoveSpec& spec);

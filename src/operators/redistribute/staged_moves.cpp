@@ -1,6 +1,5 @@
-// The staged form works in rounds. In each, the next chunk of every part is packed and encoded if
-// need be, exchanged, and then put in its place or reduced. It serves an uneven all-to-all only on
-// the CPU, or in a group of one.
+// In each round of the staged form, every part's next chunk is packed and encoded if need be,
+// exchanged, and stored or reduced. Uneven all-to-alls use it only on the CPU or with one rank.
 
 #include <algorithm>
 
@@ -11,7 +10,7 @@
 namespace car {
 namespace {
 
-// All ranks see all sizes, so all throw alike. Returns the longest.
+// Returns the count of the longest part. All ranks see all sizes, so all throw alike.
 int64_t compareSizes(const Rearrangement& call, const Steps& steps) {
   struct Sizes {
     int64_t sent;
@@ -69,7 +68,7 @@ class StagedMove {
                   : countOf(part) * elementBytes(dtype_);
   }
 
-  // Null unless this round's chunk can be used where it is.
+  // Returns this round's chunk of `part` if it can be used where it is, and otherwise null.
   std::byte* inPlace(const Layout& part) const {
     return countOf(part) > 0 && part.isFlat(steps_.compute.alignment())
                ? part.data + (begin_ * elementBytes(dtype_))
@@ -156,7 +155,7 @@ class StagedMove {
   DType dtype_;
   bool coded_;
   size_t slotBytes_;
-  /// In elements: whole blocks of any codec.
+  /// A round takes this many elements of each part, which are whole blocks of any codec.
   int64_t step_;
   int64_t begin_ = 0;
   std::vector<Piece> outgoing_;

@@ -1,8 +1,8 @@
-// Parts of any size, in rounds. In round t, a block
+// Moves parts of any size, in rounds. In round t, a block
 //
-// 1. copies its share of the next chunk of each peer's part to half t % 2 of its staging area;
+// 1. copies its vectors of the next chunk of each peer's part to half t % 2 of its staging area;
 // 2. tells the peers' blocks of its number, and hears the same from them;
-// 3. reads its share of their chunks, and stores or reduces it.
+// 3. reads its vectors of their chunks, and stores or reduces them.
 //
 // Two ranks take only the rounds that their parts for each other need. So no rank has to know the
 // sizes of an uneven all-to-all between the others.
@@ -17,9 +17,8 @@ namespace car {
 namespace {
 
 struct Streaming {
-  /// The vectors in a chunk.
+  /// A chunk has `chunk` vectors. Peer p needs `rounds[p]` rounds, and none more than `mostRounds`.
   uint32_t chunk;
-  /// With each peer, and the most of those.
   uint32_t rounds[kMaxPeers];
   uint32_t mostRounds;
   /// Whether all peers read the first of `sent`.
@@ -53,7 +52,7 @@ class Round {
     }
   }
 
-  // What stands for a vector that does not come from `peer`.
+  // Returns the value that stands in for a vector that does not come from `peer`.
   template <class T>
   __device__ __forceinline__ Vector unsent(int peer, Vector own) const {
     if constexpr (kReduces<T>) {
@@ -169,7 +168,7 @@ void streamMoves(const Group& group, MoveTask task, const MoveSpec& spec, uint64
     std::ranges::fill(task.sent, PitchedSpan{});
     task.sent[0] = shared;
   }
-  // All ranks have the same grid.
+  // All ranks must have the same grid, so an uneven all-to-all takes the largest.
   const uint32_t blocks =
       uneven
           ? group.maxBlocks

@@ -1,4 +1,4 @@
-// The sum of rows that each rank has its own choice of.
+// The sparse allreduce, which sums rows of a table when each rank has its own choice of rows.
 //
 // 1. Each rank groups its repeats, and all ranks learn which rows each has.
 // 2. Where those differ, each rank sends the sums of its groups to all. Where they overlap enough,
@@ -10,8 +10,7 @@
 
 namespace car {
 
-/// The indices' values are checked as the call runs. If any rank has one outside the table, all
-/// ranks throw std::out_of_range.
+/// The running call checks the indices. If any rank has a bad one, all throw std::out_of_range.
 struct SparseAllreduce {
   CallPlan plan(const Topology& topology) const;
   void runOnCpu(const CpuCall& on) const;

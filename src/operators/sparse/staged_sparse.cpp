@@ -21,8 +21,7 @@ void forEachRun(int64_t count, const Body& body) {
 
 class SparseSum {
  public:
-  // With a codec each row has blocks of its own, so that its codes do not depend on which other
-  // rows are touched.
+  // Each row has codec blocks of its own, so its codes do not depend on the other touched rows.
   SparseSum(const SparseAllreduce& call, const Steps& steps)
       : call_(call),
         steps_(steps),
@@ -60,7 +59,7 @@ class SparseSum {
   }
 
  private:
-  /// Gives the last step its destination, and takes it.
+  /// A function that gives the last RowSum its destination, and runs it.
   using Last = std::function<void(RowSum)>;
 
   bool isCoded() const { return codec_ != Codec::kNone; }
@@ -95,7 +94,7 @@ class SparseSum {
     std::vector<GroupCount> all(steps_.worldSize);
     steps_.memory.read(all.data(), reinterpret_cast<std::byte*>(groupCounts_),
                        all.size() * sizeof(GroupCount));
-    // So that each rank's keys, and its rows, start on a vector.
+    // The counts are padded so that each rank's keys, and its rows, start on a vector.
     const auto multiple =
         static_cast<int64_t>(kVectorBytes / std::gcd(bytesOnWire_, sizeof(int64_t)));
     int64_t total = 0;
@@ -113,7 +112,7 @@ class SparseSum {
     return total;
   }
 
-  // Room for each rank's places.
+  // Borrows room for each rank's places, at `bytesInPlace` bytes a place.
   std::vector<Piece> borrowParts(size_t bytesInPlace) {
     std::vector<size_t> sizes(places_.begin(), places_.end());
     std::ranges::for_each(sizes, [&](size_t& size) { size *= bytesInPlace; });
@@ -152,7 +151,7 @@ class SparseSum {
     });
   }
 
-  // These two return the last step.
+  // These two return the last RowSum, which has no destination yet.
 
   RowSum reduceDensely(RowSum own) {
     own.to = borrowSums(touched_);
@@ -182,7 +181,7 @@ class SparseSum {
     decode(wire, everyones, allPlaces_);
     total.to = borrowSums(touched_);
     steps_.rows.sum(total);
-    // As an allreduce would.
+    // The sums pass through the codec once more, as an allreduce's would.
     encode(total.to, touched_, wire);
     decode(wire, total.to, touched_);
     return {total.to, {}, touched_};
@@ -205,7 +204,7 @@ class SparseSum {
   const SparseAllreduce& call_;
   const Steps& steps_;
   Codec codec_;
-  // Of a row of sums.
+  // These three describe a row of sums.
   DType dtype_;
   int64_t width_;
   size_t bytesOnWire_;
@@ -214,10 +213,9 @@ class SparseSum {
   GroupCount* groupCounts_;
   Groups own_;
   int64_t ownCount_ = 0;
-  /// For each rank, its count of groups and some padding.
+  /// Each rank has a place for each of its groups, and some padding. `all_` groups those places.
   std::vector<int64_t> places_;
   int64_t allPlaces_ = 0;
-  /// Of those places.
   Groups all_;
   int64_t touched_ = 0;
 };
