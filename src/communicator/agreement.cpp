@@ -8,7 +8,7 @@
 namespace car {
 namespace {
 
-// Rises with every change to what ranks send each other, in set-up or in calls.
+// The version rises with every change to what ranks send each other, in set-up or in calls.
 constexpr int kProtocolVersion = 9;
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
@@ -53,7 +53,7 @@ Agreement agree(Bootstrap& bootstrap, const Options& options) {
                                          "; it must be the same on all"));
     }
   }
-  // Until there is a roster.
+  // Until there is a roster, the ranks watch each other's process ids.
   std::vector<Process> processes(readers.size());
   std::ranges::transform(readers, processes.begin(), &MessageReader::get<Process>);
   bootstrap.watch([processes](int peer) { return processes[peer].hasExited(); });

@@ -25,14 +25,14 @@ void Communicator::decline(Store& store, int rank, const std::string& reason) {
 
 Communicator::~Communicator() {
   if (impl_->isForkedCopy()) {
-    // Its threads and its GPU context stayed in the parent.
+    // The communicator's threads and GPU context stayed in the parent, so the copy is leaked.
     [[maybe_unused]] const Impl* leaked = impl_.release();
     return;
   }
   try {
     close();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // It is closed all the same.
+    // The communicator is closed all the same.
   }
 }
 

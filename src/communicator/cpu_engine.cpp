@@ -1,4 +1,4 @@
-// Runs calls on the CPU, over shared memory, before it returns.
+// The engine that runs calls on the CPU, over shared memory. A call is done when it returns.
 
 #include "communicator/engine.h"
 #include "compute/cpu_compute.h"

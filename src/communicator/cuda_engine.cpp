@@ -84,7 +84,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     });
   }
 
-  // Needs no deadline of its own, since the calls that it waits for have theirs.
+  // This wait needs no deadline of its own, since the calls that it waits for have theirs.
   void drain(Stream stream) override {
     const GpuScope scope(resources_.gpu);
     for (Wait wait(patience_); !order_.isIdle(stream); wait.pause()) {

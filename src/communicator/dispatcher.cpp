@@ -9,7 +9,7 @@
 namespace car {
 namespace {
 
-// Keeps a count of watchdog ticks within 31 bits.
+// This limit keeps a count of watchdog ticks within 31 bits.
 constexpr Seconds kLongestTimeout = std::chrono::days(200);
 
 void checkMembership(int rank, int worldSize) {

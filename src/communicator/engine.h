@@ -21,18 +21,18 @@ class Engine {
  public:
   virtual ~Engine() = default;
 
-  /// Only set-up changes it.
+  /// Only set-up changes the topology.
   virtual Topology& topology() = 0;
-  /// This rank's device, and its link to the peers.
+  /// Returns the name of this rank's device, and of its link to the peers.
   virtual std::string hardware() const = 0;
   virtual size_t workspaceBytes() const = 0;
 
   virtual void run(const PlannedCall& call, Stream stream) = 0;
   virtual Mapping allocate(size_t bytes) = 0;
 
-  /// How many calls this rank has skipped. Later calls fail unless all ranks have the same count.
+  /// Sets how many calls this rank has had refused. Later calls fail unless all ranks agree on it.
   virtual void setRefusals(uint64_t count, Stream stream) = 0;
-  /// The same for the two ends of later messages.
+  /// Sets the refusals of each channel, on which the two ends of later messages must agree.
   virtual void setRefusals(const RefusedMessages& refused, Stream stream) = 0;
 
   /// Returns once the queued calls, and `stream`, are done.
@@ -54,7 +54,7 @@ struct Agreement {
   Transport transport = Transport::kAuto;
   /// Whether calls are compared even where that costs an exchange.
   bool checkCalls = false;
-  /// Null if the ranks span hosts or cannot share memory; `topology.whyNoPeerMemory` says which.
+  /// This is null if the ranks span hosts or cannot share memory, as `whyNoPeerMemory` then says.
   std::unique_ptr<Neighbours> neighbours;
   std::optional<Hosts> hosts{};
 };

@@ -74,7 +74,7 @@ void GpuSetup::connectHosts(Bootstrap& bootstrap, const Hosts& place) {
     return;
   }
   withinHost = made;
-  // Ranks that are taken for those of other hosts may share the GPU too.
+  // Ranks that count as being on other hosts, as under MYLIB_HOST_ID, may share the GPU too.
   withinHost->group.maxBlocks = group.maxBlocks;
   watchdog->passFailureTo(*withinHost->watchdog);
   workspaceBytes += made->workspaceBytes;

@@ -11,7 +11,7 @@ class GpuSetup : public GpuResources {
  public:
   enum class Nccl : uint8_t { kNone, kIfLoaded, kLoad };
 
-  /// Collective, with `device` current. Takes heaps and NCCL where all ranks can have them.
+  /// Collective. `device` must be current. Sets up heaps and NCCL where all ranks can have them.
   GpuSetup(Bootstrap& bootstrap, Agreement agreement, const Gpu& device, Nccl wanted);
 
   /// Collective. Gives the group the hierarchical route, if all its hosts can have heaps.
@@ -20,13 +20,12 @@ class GpuSetup : public GpuResources {
   /// Fails the communicator from the host, and ends its kernels' waits.
   void stop(const std::string& reason) const;
 
-  /// Stops, shows the peers that this rank has left, and fails later replays.
+  /// Calls `stop`, shows the peers that this rank has left, and fails later replays.
   void close() const;
 
   /// Runs the kernels that `queue` launches, whatever else is queued or being captured.
   void runNow(const std::function<void(Stream)>& queue) const;
 
-  /// Returns the GPU's name, and its link to the peers.
   std::string hardware() const;
 
   Mailbox mailbox;
@@ -38,7 +37,7 @@ class GpuSetup : public GpuResources {
   /// Sizes the grids, and finds the kind of link.
   void surveyGpus(Bootstrap& bootstrap);
   void connectHeaps(Bootstrap& bootstrap, Transport transport);
-  /// Returns why the heaps cannot be in `memory`, or nothing.
+  /// Returns why the heaps cannot be in `memory`, or an empty string once they are there.
   std::string tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
   void probeHeaps(Bootstrap& bootstrap);
   void connectNccl(Bootstrap& bootstrap, Nccl wanted);

@@ -5,13 +5,12 @@
 namespace car {
 namespace {
 
-// CUDA allows no call into it from here.
+// CUDA allows no call into it from this callback, so another thread releases the resource.
 void releaseLater(void* resource) {
   runInBackground([resource] { delete static_cast<std::shared_ptr<void>*>(resource); });
 }
 
-// A stream that is capturing cannot be asked, and its capture began with the device idle, if
-// torch.cuda.graph began it.
+// A capturing stream cannot be queried, but torch.cuda.graph begins a capture with the device idle.
 bool isDone(cudaStream_t stream) {
   if (isCapturing(stream)) {
     return true;

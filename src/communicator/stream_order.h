@@ -1,5 +1,4 @@
-// Keeps a communicator's calls in order when they come on different streams, and ties what they use
-// to the graphs that capture them.
+// Orders a communicator's calls across streams, and ties what they use to the capturing graphs.
 #pragma once
 
 #include <memory>
@@ -8,13 +7,13 @@
 
 namespace car {
 
-/// Made, used and destroyed with the GPU current.
+/// The GPU must be current whenever a StreamOrder is made, used or destroyed.
 class StreamOrder {
  public:
   /// Makes `stream` wait for the previous call. Returns whether it is capturing.
   bool enter(cudaStream_t stream);
 
-  /// Follows an `enter` that returned true, once the call is queued.
+  /// This must follow an `enter` that returned true, once the call is queued.
   void leaveCapture(cudaStream_t stream);
 
   /// Keeps `resource` for as long as the graph that is being captured, or any copy of it, exists.

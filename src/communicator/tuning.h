@@ -6,11 +6,11 @@
 
 namespace car {
 
-/// Throws std::invalid_argument.
+/// Throws std::invalid_argument if the ranges do not rise, or if one names an unknown kernel.
 void checkTuning(const Tuning& tuning);
 
 /// Collective. Sets `topology.hardware` from each rank's `own`, and takes the first of rank 0's
-/// `tunings` that is for it.
+/// `tunings` that is for that hardware.
 void adoptTuning(Bootstrap& bootstrap, const std::string& own, const std::vector<Tuning>& tunings,
                  Topology& topology);
 

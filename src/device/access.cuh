@@ -66,7 +66,7 @@ __device__ inline Vector loadRelaxedOr(bool wanted, const Vector* vector, Vector
   return otherwise;
 }
 
-/// As `loadOnceIf`.
+/// This load is for data that is not read again, which the L2 cache then drops first.
 __device__ inline Vector loadOnceOr(bool wanted, const Vector* vector, Vector otherwise) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %3, 0;"
@@ -85,7 +85,7 @@ __device__ inline void storeRelaxedIf(bool wanted, Vector* vector, Vector value)
       : "memory");
 }
 
-/// In these two the whole vector is atomic. They are only for this GPU's own memory.
+/// These two access the whole vector atomically. They are only for this GPU's own memory.
 __device__ inline Vector loadWhole(const Vector* vector) {
   Vector value;
   asm volatile("{ .reg .b128 v; ld.relaxed.sys.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
@@ -102,7 +102,7 @@ __device__ inline void storeWhole(Vector* vector, Vector value) {
       : "memory");
 }
 
-/// Counts in this GPU's own memory, and returns the old count. The count after `last` is 0.
+/// Increments a count in this GPU's own memory, and returns the old one. After `last` comes 0.
 __device__ inline uint32_t incrementAcquireRelease(uint32_t* count, uint32_t last) {
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %0;"
                : "+r"(last)
@@ -115,7 +115,7 @@ __device__ inline void fenceAcquireRelease() {
   asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
-/// Also keeps a store before a later load of another word.
+/// This stronger fence also keeps a store before a later load of another word.
 __device__ inline void fenceInOrder() {
   asm volatile("fence.sc.sys;" ::: "memory");
 }

@@ -1,5 +1,5 @@
-// Flag barriers between the ranks' blocks of one number, which work on the same vectors on every
-// rank. All ranks must launch the same grid. A thread whose `peer` is no peer's rank does nothing.
+// Flag barriers between the blocks that have the same index, and so the same vectors, on each rank.
+// All ranks must launch the same grid. A thread whose `peer` is no peer's rank does nothing.
 #pragma once
 
 #include "device/step.cuh"

@@ -1,7 +1,6 @@
-// A step for kernels that have a shape of their own, as a GEMM has: any grid, in which only some
-// warps of each block communicate. Such a step can exchange headers and push data, but it has no
-// flag barriers. A block may start only after others have ended, so it must not wait for data that
-// a peer sends from a later block.
+// A step for kernels with their own shape, such as a GEMM: any grid, in which only some warps of
+// each block communicate. It can exchange headers and push data, but has no flag barriers. A block
+// may start only after others have ended, so it must not wait for data from a peer's later block.
 #pragma once
 
 #include <concepts>

@@ -1,6 +1,5 @@
-// The header exchange, which every step has. Block 0 tells each peer which call this rank is
-// making, and a step succeeds only if all peers are making the same one. Thread r deals with rank
-// r.
+// The header exchange of every step. Block 0 tells each peer which call this rank is making, and
+// the step succeeds only if all peers are making the same one. Thread r deals with rank r.
 #pragma once
 
 #include <concepts>
@@ -60,7 +59,7 @@ struct NoPayload {
   __device__ static NoPayload fromBits(uint64_t /*bits*/) { return {}; }
 };
 
-/// Where the receiver finds the sender's input, as an address of the receiver's.
+/// The address of the sender's input, in the receiver's address space.
 struct InputAddress {
   __device__ uint64_t toBits() const { return reinterpret_cast<uintptr_t>(input) / kVectorBytes; }
   __device__ static InputAddress fromBits(uint64_t bits) {

@@ -1,5 +1,4 @@
-// What race tests do to the protocol: stall it, and take its protections out. Only a build with
-// CAR_HOOKS looks at these.
+// The hooks by which race tests stall the protocol or drop its guards, in a build with CAR_HOOKS.
 #pragma once
 
 #include <chrono>
@@ -14,19 +13,19 @@ inline constexpr bool kHasHooks = true;
 inline constexpr bool kHasHooks = false;
 #endif
 
-/// A stall comes just before one of these.
+/// The points in the protocol just before which a test can stall a rank.
 enum class Point : uint8_t {
   kNone,
-  /// Clearing a new heap.
+  /// The rank clears a new heap.
   kClearing,
   kHeader,
-  /// Writing data for the peers.
+  /// The rank writes data for its peers.
   kSend,
   kFlag,
-  /// Reading the peers' data.
+  /// The rank reads its peers' data.
   kRead,
   kEmptying,
-  /// Reading the peers' results.
+  /// The rank reads its peers' results.
   kGather,
   kEnd,
 };
@@ -48,11 +47,11 @@ struct Hooks {
   Point stallAt;
   Guard dropped;
   uint32_t stallMs;
-  /// How many steps a new communicator counts as done.
+  /// A new communicator counts this many steps as done.
   uint64_t steps;
 };
 
-/// This process's. A GPU's kernels get a copy at set-up.
+/// These are the hooks of this process. A GPU's kernels get a copy at set-up.
 inline Hooks hooks{};
 
 inline void stall(Point point) {

@@ -7,7 +7,7 @@
 
 namespace car {
 
-/// Of a word in each cache line.
+/// Reads a word in each cache line of `argument`, and returns their sum.
 template <class Argument>
 __device__ __forceinline__ uint32_t sampleOf(const Argument& argument) {
   constexpr size_t kWords = sizeof(Argument) / sizeof(uint32_t);
@@ -25,11 +25,11 @@ __device__ __forceinline__ uint32_t sampleOf(const Argument& argument) {
 }
 
 /// Returns once the kernels ahead on the stream have ended and their writes are visible. Meanwhile
-/// it draws some of the kernel's arguments into the constant cache.
+/// it draws some of the kernel's arguments into the constant cache, which saves about 0.1 us.
 template <class... Arguments>
 __device__ __forceinline__ void pdlWait([[maybe_unused]] const Arguments&... needed) {
 #if __CUDA_ARCH__ >= 900
-  // Any use will do that the compiler can neither drop nor postpone.
+  // The samples need some use that the compiler can neither drop nor postpone.
   if ((sampleOf(needed) + ... + 0U) == 1) {
     __nanosleep(0);
   }
@@ -37,8 +37,8 @@ __device__ __forceinline__ void pdlWait([[maybe_unused]] const Arguments&... nee
 #endif
 }
 
-/// Only once the peers' blocks are known to run: an early successor could take the room that a peer
-/// on the same GPU needs in order to answer.
+/// Lets the next kernel start. Call it only once the peers' blocks are known to run: the next
+/// kernel could take the room that a peer on the same GPU needs in order to answer.
 __device__ inline void pdlLaunchDependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -2,7 +2,7 @@
 // is its own signal, because a word that has not arrived yet is all ones.
 //
 // Steps alternate between two sets of slots. A rank ends a step only with every peer's header,
-// which the peer sent after emptying the slots of the step before. So those are free for the next.
+// which the peer sent after emptying the slots of the step before. So the next step can use them.
 #pragma once
 
 #include "device/step.cuh"
@@ -22,7 +22,7 @@ __device__ inline bool isEmpty(Vector value) {
   return max(halves.x & halves.y, halves.z & halves.w) == ~0U;
 }
 
-/// Where a vector comes from. One that is not awaited is `otherwise`, which must not be empty.
+/// Where a vector comes from. If it is not awaited, it equals `otherwise`, which must not be empty.
 struct Arrival {
   bool awaited;
   int sender;
@@ -47,7 +47,7 @@ class PushSlots {
     storeRelaxedIf(wanted && step_.ok(), in(heap, index) + offset, value);
   }
 
-  /// Sends it to every peer. The offset grows by `spacing` from each peer to the next.
+  /// Sends a vector to every peer. The offset grows by `spacing` from each peer to the next.
   __device__ __forceinline__ void sendToAll(bool wanted, uint32_t index, Vector value,
                                             int offset = 0, int spacing = 0) const {
 #pragma unroll

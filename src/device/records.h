@@ -7,19 +7,19 @@
 
 namespace car {
 
-/// Where `Signature::options` has a call's digest.
+/// A call's digest takes these bits of `Signature::options`.
 inline constexpr int kDigestShift = 20;
 inline constexpr int kDigestBits = 28;
 
-/// Each word fits in 48 bits, which leaves room for a tag beside it.
+/// What identifies a call. Each word fits in 48 bits, which leaves room for a tag beside it.
 struct Signature {
-  /// The operator and its options. 0 comes from a rank whose communicator has failed.
+  /// This word has the operator and its options. A rank whose communicator has failed sends 0.
   uint64_t options;
   uint64_t count;
-  /// How many calls the rank has been refused.
+  /// The rank has had this many calls refused.
   uint64_t refusals;
 
-  /// For what only a kernel can see.
+  /// Mixes in a digest of what only a kernel can see, such as a lookup's indices.
   CAR_INLINE void addToDigest(uint32_t digest) {
     options ^= uint64_t{digest >> (32 - kDigestBits)} << kDigestShift;
   }
@@ -41,7 +41,7 @@ enum class Cause : uint8_t {
   /// Across hosts, the ranks did not all confirm the same call.
   kUnconfirmed,
   kOtherSplits,
-  /// What came from `peer` does not bear the seal of the message that was expected.
+  /// What came from `peer` does not bear the checksum of the message that was expected.
   kOtherMessage,
   /// A collective began between a send and its receive.
   kUnreceived,
@@ -49,21 +49,20 @@ enum class Cause : uint8_t {
   kLostMessage,
 };
 
-/// In place of a peer, for a wait that cannot tell whom it is waiting for.
+/// This value stands in for the peer when a wait cannot tell whom it is waiting for.
 inline constexpr int kSomePeer = 0xffff;
 
-/// Made of whole words, since it is copied between ranks word by word.
+/// Why a call failed. It is made of whole words, since it is copied between ranks word by word.
 struct Failure {
-  /// The step that failed, or on the CPU the call, counted from 1. It is written last: 0 means no
-  /// failure.
+  /// The number, from 1, of the failed step or CPU call. It is written last: 0 means no failure.
   uint64_t step;
   uint64_t cause;
-  /// Who noticed, and whom it blames.
+  /// The reporter is the rank that noticed the failure, and the peer is the rank that it blames.
   uint64_t reporter;
   uint64_t peer;
-  /// With kTimeout and kGone.
+  /// The time waited is set only for kTimeout and kGone.
   uint64_t waitedMs;
-  /// With kMismatch and kLostMessage: the reporter's call and the peer's.
+  /// For kMismatch and kLostMessage, these are the reporter's call and the peer's.
   Signature ours;
   Signature theirs;
 };

@@ -1,5 +1,4 @@
-// The page of pinned host memory through which a rank's kernels and its watchdog talk. On one host,
-// the peers' watchdogs see it too.
+// The pinned host page through which a rank's kernels and watchdog talk. On one host, peers see it.
 #pragma once
 
 #include <cstdint>
@@ -13,10 +12,10 @@ namespace car {
 /// The watchdog advances `Status::ticks` once in this many milliseconds.
 inline constexpr uint64_t kTickMs = 20;
 
-/// How many ranks of one host a Status has room for.
+/// A Status has room for this many ranks of one host.
 inline constexpr int kWatchedRanks = 64;
 
-/// The peers that a call of NCCL waits for: the other ends of its messages, or without any all.
+/// The peers that an NCCL call waits for: the other ends of its messages, or all if it has none.
 struct MessagePeers {
   static constexpr int kNone = -1;
 
@@ -29,41 +28,41 @@ struct MessagePeers {
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): each writer has its own cache lines.
 struct Status {
-  // Written by hosts, and read by kernels that have waited for a while.
+  // Hosts write these fields, and kernels read them once they have waited for a while.
 
-  /// Kernels count their deadlines in these, so pausing a whole job is harmless.
+  /// Kernels count their deadlines in ticks, so pausing a whole job is harmless.
   uint64_t ticks;
-  /// One bit for each rank that has died, left or been stopped.
+  /// This mask has a bit for each rank that has died, left or been stopped.
   uint64_t gone;
-  /// 1 plus the rank whose host wants all waits ended, or 0.
+  /// This is 1 plus the rank whose host wants all waits ended, or 0.
   uint64_t stoppedBy;
-  /// Kernels file no complaint until the host has read the one before.
+  /// Kernels report no bad index until the host has read the report before.
   uint64_t badIndicesRead;
 
-  // Written by kernels.
+  // Kernels write these fields.
 
-  /// The last steps that went into NCCL and came out of it.
+  /// These are the last step that went into NCCL, and the last that came out of it.
   alignas(64) uint64_t ncclEntered;
   uint64_t ncclLeft;
-  /// Rises between the exchanges of a long call.
+  /// This count rises between the exchanges of a long call, which restarts the deadline.
   uint64_t ncclProgress;
-  /// The same for sends and receives, which take no step, and the last one's MessagePeers.
+  /// Sends and receives take no step, so these count them. `involved` is the latest MessagePeers.
   uint64_t messagesEntered;
   uint64_t messagesLeft;
   uint64_t involved;
-  /// Of a send and of a receive: the last one's number among those with its peer, and by peer the
-  /// last number that has ended well.
+  /// Index 0 is for sends and 1 for receives. `messageNumbers` has the latest one's number among
+  /// those with its peer, and `messagesDone` has, for each peer, the last number that ended well.
   uint64_t messageNumbers[2];
   uint64_t messagesDone[2][kWatchedRanks];
   Failure failure;
-  /// The count is written last.
+  /// `badIndices` counts the reports, and is written after the report itself.
   BadIndex badIndex;
   uint64_t badIndices;
-  /// With heaps, every rank's, complete before `failure`. Without, the first is this rank's, and
-  /// is kept up to date.
+  /// With heaps, these are all ranks' histories, and are complete before `failure` is written.
+  /// Without heaps, the first is this rank's history, which is kept up to date.
   CallHistory histories[kMaxPeers];
 
-  /// Why this rank's host stopped. Complete before any `stoppedBy` names this rank.
+  /// The reason why this rank's host stopped is complete before any `stoppedBy` names this rank.
   alignas(64) char reason[1024];
 };
 

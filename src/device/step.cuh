@@ -1,5 +1,4 @@
-// A step is one kernel's part in the protocol: its number, its waits and its end.
-// docs/protocol.md gives the argument for its ordering.
+// A step is a kernel's part in the protocol (docs/protocol.md): its number, its waits and its end.
 #pragma once
 
 #include "device/pdl.cuh"
@@ -30,7 +29,7 @@ class ThreadStep {
   __device__ const Group& group() const { return group_; }
   __device__ uint64_t number() const { return number_; }
 
-  /// The thread's index among those of its block that take the step, and the block's in the grid.
+  /// These return the thread's index among its block's threads in the step, and the block's index.
   __device__ int thread() const { return static_cast<int>(thread_); }
   __device__ uint32_t block() const { return block_; }
 
@@ -84,7 +83,6 @@ class ThreadStep {
     return signature;
   }
 
-  /// Fails the step unless the two calls are the same.
   __device__ void expect(int peer, const Signature& ours, const Signature& theirs) {
     if (ok_ && !(ours == theirs)) [[unlikely]] {
       blame(group_, number_, Cause::kMismatch, peer, 0, ours, theirs);

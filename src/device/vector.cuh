@@ -14,7 +14,7 @@ __device__ inline bool isAligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }
 
-/// Of this rank's own memory, or zeros. Relaxed, since ptxas moves a plain load down to its use.
+/// Loads a vector, or gives zeros. It is relaxed, since ptxas moves a plain load down to its use.
 __device__ inline Vector loadNowIf(bool wanted, const Vector* vector) {
   Vector value{};
   asm volatile(
@@ -31,7 +31,7 @@ __device__ inline uint64_t evictFirst() {
   return policy;
 }
 
-/// The same for data that is not read again, which the L2 cache then drops first.
+/// Works like `loadNowIf`, for data that is not read again, which the L2 cache then drops first.
 __device__ inline Vector loadOnceIf(bool wanted, const Vector* vector) {
   Vector value{};
   asm volatile(
@@ -43,13 +43,11 @@ __device__ inline Vector loadOnceIf(bool wanted, const Vector* vector) {
   return value;
 }
 
-/// Of this rank's own memory, into the L2 cache.
 __device__ inline void prefetchLine(const std::byte* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// To this rank's own memory. After an `if`, the compiler would branch around all that only the
-/// value needs.
+/// The store is predicated: an `if` would branch around all the code that only the value needs.
 __device__ inline void storeNowIf(bool wanted, Vector* vector, Vector value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.u64 [%0], {%1, %2}; }" ::"l"(vector),
@@ -57,7 +55,7 @@ __device__ inline void storeNowIf(bool wanted, Vector* vector, Vector value) {
       : "memory");
 }
 
-/// This rank's own memory: `bytes` bytes, aligned to a vector. The last vector may be cut short.
+/// A range of this rank's own memory, aligned to a vector. Its last vector may be cut short.
 class LocalSpan {
  public:
   CAR_INLINE LocalSpan(const std::byte* data, uint32_t bytes)
@@ -65,8 +63,7 @@ class LocalSpan {
 
   __device__ uint32_t vectors() const { return divideUp<uint32_t>(bytes_, kVectorBytes); }
 
-  /// Loads the vectors at `first`, `first + stride` and so on, all at once. Those beyond the end
-  /// are zeros.
+  /// Loads the vectors at `first`, `first + stride` and so on at once, with zeros beyond the end.
   template <int kCount>
   __device__ __forceinline__ std::array<Vector, kCount> loadRun(uint32_t first,
                                                                 uint32_t stride) const {
@@ -85,7 +82,7 @@ class LocalSpan {
     return run;
   }
 
-  /// Pads with zeros.
+  /// Pads a last vector that is cut short with zeros.
   __device__ Vector load(uint32_t index) const {
     if (index >= bytes_ / kVectorBytes) [[unlikely]] {
       return loadEnd(data_ + index, endHalves());

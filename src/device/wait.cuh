@@ -1,4 +1,4 @@
-// The slow side of the protocol: when a wait ends without its answer, and who is told.
+// The slow path of the protocol: when a wait ends without its answer, and who is told of that.
 #pragma once
 
 #include "device/access.cuh"
@@ -31,7 +31,7 @@ __device__ bool hasRank(const Group& group, int rank) {
 
 inline constexpr int kFailureWords = sizeof(Failure) / sizeof(uint64_t);
 
-/// The first is the step.
+/// The first word is `step`, which is published last.
 using FailureWords = std::array<uint64_t, kFailureWords>;
 
 __device__ inline void publish(Failure& target, const Failure& failure) {
@@ -51,7 +51,7 @@ __device__ inline void publish(CallHistory& history, uint64_t step, const Signat
   storeRelaxed(&entry.number, step);
 }
 
-/// Gives the host all ranks' last headers. This rank's own are in a peer's heap.
+/// Gives the host the last headers of all ranks. This rank's own headers are in a peer's heap.
 __device__ __noinline__ inline void publishHistories(const Group& group, uint64_t step) {
 #pragma unroll 1
   for (int i = 0; i < group.worldSize * CallHistory::kLength; ++i) {
@@ -100,7 +100,7 @@ __device__ __noinline__ inline void adopt(const Group& group, const Failure& the
   report(group, std::bit_cast<Failure>(words));
 }
 
-/// Whether `peer` has given up on this step or an earlier one. If so, this rank fails likewise.
+/// Whether `peer` has given up on this step or an earlier one. If so, this rank fails too.
 __device__ inline bool followAbort(const Group& group, uint64_t step, int peer) {
   const Failure& theirs = ownControl(group).aborts[peer];
   const uint64_t failedAt = loadAcquire(&theirs.step);
@@ -111,7 +111,7 @@ __device__ inline bool followAbort(const Group& group, uint64_t step, int peer) 
   return true;
 }
 
-/// Whether this rank, a peer or a host has failed the step. If so, this rank is failed on return.
+/// Whether this rank, a peer or a host has failed the step. If so, this rank has failed too.
 __device__ __noinline__ inline bool isAborted(const Group& group, uint64_t step) {
   if (loadRelaxed(&group.state->failed) == State::kReported) {
     return true;
@@ -128,13 +128,13 @@ __device__ __noinline__ inline bool isAborted(const Group& group, uint64_t step)
   return stoppedBy != 0;
 }
 
-/// What one wait remembers between its looks around.
+/// What one wait remembers between its deadline checks.
 struct WaitState {
-  /// The tick of the first look, or the one after; 0 before it.
+  /// This is the tick of the first deadline check, or the tick after. It is 0 before that check.
   uint32_t since = 0;
-  /// The low bits of the tick of the last look at which no peer was known to be gone.
+  /// These are the low bits of the tick of the last check at which no peer was known to be gone.
   uint16_t wholeAt = 0;
-  /// The peers that were gone at the last look.
+  /// This mask has the peers that were gone at the last check.
   uint8_t gone = 0;
   bool over = false;
 };

@@ -1,4 +1,4 @@
-// What the kernels of a GPU communicator keep where. Host and device both use these offsets.
+// The layout of the memory that a GPU communicator's kernels use, for both host and device.
 #pragma once
 
 #include "device/hooks.h"
@@ -11,7 +11,7 @@ inline constexpr int kRoundBits = 14;
 
 inline constexpr int kTagBits = 64 - kCountBits;
 
-/// A call's signature, and the address of its data. Each word carries the step's low kTagBits.
+/// A call's signature, and a payload such as an address. Each word carries the step's low kTagBits.
 struct alignas(32) Header {
   uint64_t options;
   uint64_t count;
@@ -19,21 +19,20 @@ struct alignas(32) Header {
   uint64_t source;
 };
 
-/// For each peer's block of one number: the step, and in the low kRoundBits how many of its rounds
-/// that block has done. A GPU reads a line of host memory once at a time, so each has its own.
+/// A word for each peer's block of one index, with the step above kRoundBits bits that count its
+/// rounds. A GPU's reads of one line of host memory queue up, so each block has its own line.
 struct alignas(128) RoundFlags {
   uint64_t of[kMaxPeers];
 };
 
-/// What a lookup's kernels compare besides the call, in docs/protocol.md. Neither word is ever all
-/// ones.
+/// What a lookup's kernels compare besides the call (docs/protocol.md). No word is ever all ones.
 struct alignas(kVectorBytes) IndexChecksum {
   uint64_t digest;
   uint64_t term;
 };
 
-/// The ranks' shares add up to `whole`, in the bits that a header has room for, if their shards
-/// tile the tables. An uneven all-to-all's add up to 0.
+/// The ranks' terms add up to `whole`, in the bits that a header has room for, if their shards tile
+/// the tables. The terms of an uneven all-to-all add up to 0.
 struct TilingChecksum {
   static constexpr uint64_t kMask = ~uint64_t{0} >> 16;
 
@@ -47,23 +46,22 @@ struct CallRecord {
   uint64_t messageBalance;
 };
 
-/// The start of a rank's heap. Peers write it, each to the elements under its own rank, and only
-/// the owner reads it.
+/// The start of a rank's heap. Each peer writes the elements under its rank, for the owner to read.
 struct alignas(4096) Control {
-  /// A ring, by the step. Two would do for the protocol; the rest are the peers' trails.
+  /// Headers form a ring by step. The protocol needs two, and the rest serve as call histories.
   Header headers[CallHistory::kLength][kMaxPeers];
-  /// By barrier and block: the last step in which the peer's block got there.
+  /// For each barrier and block, a flag has the last step in which the peer's block got there.
   uint64_t flags[2][kMaxBlocks][kMaxPeers];
   RoundFlags rounds[kMaxBlocks];
   Failure aborts[kMaxPeers];
   uint64_t probes[kMaxPeers];
-  /// By the message's parity and by whether the peer sends or receives it: the peer's call.
+  /// An envelope has a peer's call. The indices are the message's parity and the peer's side of it.
   Header envelopes[2][2][kMaxPeers];
 };
 
 /// Where a grid's warps tell each other what they have found in their parts of some rows.
 struct RowPartials {
-  /// The rows that a warp has at a time.
+  /// A warp works on up to this many rows at a time.
   static constexpr int kRows = kMaxPeers;
 
   struct alignas(kVectorBytes) Entry {
@@ -72,60 +70,59 @@ struct RowPartials {
     uint64_t step;
   };
 
-  /// By the round's parity, row and warp.
+  /// The indices are the round's parity, the row and the warp.
   Entry entries[2][kRows][kMaxBlocks * kMaxThreads / 32];
 };
 
-/// In this rank's own memory.
+/// The part of the protocol's state that is in this rank's own memory.
 struct alignas(4096) State {
-  /// In `failed`, besides 0. A step that is under way at `close()` has yet to tell its peers.
+  /// `failed` is 0 or one of these. With kClosed, a step under way has yet to tell its peers.
   static constexpr uint64_t kReported = 1;
   static constexpr uint64_t kClosed = 2;
 
-  /// The last step that has ended. Each block has a copy, so that none waits for another.
+  /// Each block has a copy of the last ended step's number, so that none waits for another.
   uint64_t steps[kMaxBlocks];
   /// These two are read as one vector.
   alignas(kVectorBytes) uint64_t failed;
   uint64_t refusals;
-  /// The last step in which a block took on filling the output.
+  /// This is the last step in which a block took on poisoning the output.
   uint64_t poisoned;
-  /// How many complaints a thread has taken on filing.
+  /// This counts the bad index reports that threads have taken on writing.
   uint64_t badIndices;
-  /// Across hosts, the sum of the ranks' confirmations of a step.
+  /// Across hosts, NCCL sums the ranks' confirmations of a step in this word.
   uint64_t confirmation;
-  /// What goes out and what comes in when NCCL connects two ranks. Its value means nothing.
+  /// These words are sent and received when NCCL connects two ranks. Their values mean nothing.
   uint64_t greeting[2];
-  /// Without heaps: the messages that this rank has sent, less those that it has received.
+  /// Without heaps, this counts the messages that this rank has sent, less those it has received.
   uint64_t messageBalance;
   Hooks hooks;
-  /// Block 0's copies of the latest headers, if the heaps are on the host.
+  /// If the heaps are on the host, block 0 copies the latest headers here for the other blocks.
   alignas(128) Header relayed[kMaxPeers];
   RowPartials rowPartials;
-  /// How many blocks have finished the current CoopStep.
   uint32_t finishedBlocks;
 };
 
 /// Byte offsets in a rank's heap, after its Control.
 struct HeapMap {
-  /// A copy of this rank's input, which peers read.
+  /// The staging area holds a copy of this rank's input, which peers read.
   static constexpr size_t kStaging = sizeof(Control);
-  /// The slice that this rank has reduced, which peers read.
+  /// The result area holds the slice that this rank has reduced, which peers read.
   static constexpr size_t kResult = kStaging + kChunkBytes;
-  /// Where a GEMM writes, and peers read in place. Unlike the staging area it is still written
-  /// after a failure, so only kernels that look for an abort may read it.
+  /// A GEMM writes its products here, and peers read them in place. Unlike the staging area, this
+  /// is still written after a failure, so only kernels that check for an abort may read it.
   static constexpr size_t kProducts = kResult + (kChunkBytes / 2);
-  /// From here on, peers write, and a word that is all ones is empty. First a IndexChecksum by the
-  /// step's parity, block and peer.
+  /// Peers write everything from here on, and a word of all ones is empty. The index checksums come
+  /// first, with one for each parity of the step, block and peer.
   static constexpr size_t kChecksums = kProducts + kChunkBytes;
-  /// Then slots for data: by the step's parity, one for each peer.
+  /// The push slots follow, in one set for each parity of the step.
   static constexpr size_t kSlots =
       kChecksums + (sizeof(IndexChecksum) * 2 * kMaxBlocks * kMaxPeers);
 
-  /// In each set. A peer's slot is its rank, so that the offset is a constant in a kernel; only the
-  /// large slot between two ranks goes without an unused twin.
+  /// Returns the number of one-shot slots in a set. A sender's slot is its rank, so that its offset
+  /// is a constant in a kernel. Two ranks have a single large slot, and so leave none unused.
   CAR_INLINE static constexpr size_t slots(int worldSize) { return worldSize == 2 ? 1 : kMaxPeers; }
 
-  /// In two-shot, each peer has one for its share of a slice and one for its result.
+  /// In a two-shot, each peer has one slot for its part of a slice and one for its result.
   CAR_INLINE static constexpr size_t sliceSlotBytes(int capacity) {
     return slotSetBytes(capacity) / 2 / capacity;
   }
@@ -137,9 +134,9 @@ static_assert(slotSetBytes(2) <= kChunkBytes && HeapMap::kSlots % kVectorBytes =
 
 /// Where the peers read this rank's input.
 struct PeerInput {
-  /// Whether the kernel first copies it to the staging area.
+  /// Whether the kernel first copies the input to the staging area.
   bool staged;
-  /// In each rank's own addresses.
+  /// Rank r sees the input at `seenAt[r]`, in its own address space.
   uintptr_t seenAt[kMaxPeers];
 };
 
@@ -147,25 +144,24 @@ struct PeerInput {
 struct Group {
   int rank;
   int worldSize;
-  /// All null where NCCL is the only way.
+  /// All heaps are null if the ranks can only use NCCL.
   std::byte* heaps[kMaxPeers];
   State* state;
   Status* status;
   uint64_t timeoutTicks;
   uint64_t timeoutMs;
-  /// The largest grid. It is the same on all ranks, and all their grids fit on the GPUs at once.
+  /// This limit on a grid is the same on all ranks, and all their grids fit on the GPUs at once.
   uint32_t maxBlocks;
   bool dependentLaunch;
-  /// Whether the heaps are in pinned host memory.
   bool heapsOnHost;
-  /// On this GPU, for what this rank sends to itself. It holds a chunk.
+  /// This buffer on the GPU holds what the rank sends to itself, up to a chunk.
   std::byte* toSelf;
-  /// `heaps` once more, so that a kernel needs no rank to find one. The peers' are by `peerIndex`.
+  /// These repeat `heaps`, so that a kernel needs no rank to find one. Peers are by peer index.
   std::byte* ownHeap;
   std::byte* peerHeaps[kMaxPeers - 1];
 
-  /// Each rank takes its peers from the next rank on, so that all start at different links. Turn
-  /// `worldSize - 1` is its own.
+  /// Returns the rank at a peer index. Each rank counts from the next rank on, so that all start at
+  /// different links. Peer index `worldSize - 1` is the rank itself.
   CAR_INLINE int peerAt(int peerIndex) const {
     const int next = rank + 1 + peerIndex;
     return next < worldSize ? next : next - worldSize;

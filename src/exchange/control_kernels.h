@@ -7,10 +7,9 @@
 
 namespace car {
 
-/// Writes to every peer's heap.
 void writeProbes(const Group& group, Stream stream);
 
-/// Sets bit r of `*broken` unless rank r's write arrived here and ours can be read back from there.
+/// Sets bit r of `*broken` unless rank r's probe arrived here and ours can be read back from there.
 void verifyProbes(const Group& group, uint64_t* broken, Stream stream);
 
 void setWord(uint64_t* word, uint64_t value, Stream stream);
@@ -19,15 +18,15 @@ void setWord(uint64_t* word, uint64_t value, Stream stream);
 void postWords(const uint64_t* from, uint64_t* to, size_t count, uint64_t* flag, uint64_t value,
                Stream stream);
 
-/// Opens a step that NCCL carries. With peer memory, compares the ranks' calls. Without, leaves
-/// this rank's at `calls[rank]`, unless that is null.
+/// Opens a step that NCCL carries. With heaps, it compares the ranks' calls. It also leaves this
+/// rank's call at `calls[rank]`, unless `calls` is null, as it is with heaps.
 void enterNccl(const Group& group, const Signature& signature, CallRecord* calls, Stream stream);
 
 /// Compares the calls, once NCCL has gathered them. A message that is still under way fails the
 /// step too: NCCL has no tags, and would hand it to the step.
 void compareCalls(const Group& group, const CallRecord* calls, Stream stream);
 
-/// Compares each rank's IndexChecksum, and clears this rank's digest. Shares that do not add up to
+/// Compares each rank's IndexChecksum, and clears this rank's digest. Terms that do not add up to
 /// `whole` fail the step with `cause`.
 void compareChecksums(const Group& group, IndexChecksum* checksums, uint64_t whole, Cause cause,
                       Stream stream);
@@ -35,19 +34,16 @@ void compareChecksums(const Group& group, IndexChecksum* checksums, uint64_t who
 /// Restarts the deadline of the open step.
 void reportNcclProgress(const Group& group, Stream stream);
 
-/// Sets the State's seal to this rank's share of the step's seal `number`, or to 0 if it has
-/// failed.
+/// Sets State::confirmation to this rank's term of confirmation `number`, or to 0 after a failure.
 void prepareConfirmation(const Group& group, const Signature& signature, uint32_t number,
                          Stream stream);
 
-/// Fails the step if NCCL's work so far was cut short, or if the seal is not the sum of all shares.
-/// Nor is it while a message is under way.
-/// Number 0 stands for no seal.
+/// Fails the step if NCCL's work so far was cut short, or if the confirmation is not the sum of all
+/// terms, as when a message is under way. A `number` of 0 means that there is no confirmation.
 void verifyConfirmation(const Group& group, const Signature& signature, uint32_t number,
                         Stream stream);
 
-/// Fails the open step if `part`, a group of some ranks, has failed. `members` has their ranks
-/// here.
+/// Fails the open step if the subgroup `part` has failed. `members` maps its ranks to `group`'s.
 void adoptFailure(const Group& group, const Group& part, std::span<const int> members,
                   Stream stream);
 

@@ -15,7 +15,7 @@ struct Piece {
   size_t bytes = 0;
 };
 
-/// The size of each rank's place in a buffer that they share evenly.
+/// Returns the size of each rank's place in a buffer that the ranks share evenly.
 inline size_t pieceBytesIn(Piece buffer, int worldSize) {
   return buffer.bytes / worldSize / kPieceAlignment * kPieceAlignment;
 }
@@ -31,7 +31,7 @@ class Exchange {
  public:
   virtual ~Exchange() = default;
 
-  /// The size limit of one piece: a multiple of kPieceAlignment.
+  /// Returns the size limit of one piece, which is a multiple of kPieceAlignment.
   virtual size_t maxPieceBytes() const = 0;
 
   /// Collective. Sends `outgoing[r]` to rank r, and receives `incoming[r]` from it. An incoming
@@ -39,16 +39,16 @@ class Exchange {
   virtual void allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
                         ReadInPlace inPlace) = 0;
 
-  /// The same, where every rank sends one piece to all.
+  /// Collective. Works like `allToAll`, where every rank sends the same piece to all.
   virtual void allGather(std::span<const Piece> outgoing, std::span<Piece> incoming) {
     allToAll(outgoing, incoming, ReadInPlace::kNo);
   }
 
-  /// Collective. Before the host acts on what has come: makes sure that a failure would be known.
+  /// Collective. Makes sure that a failure is known before the host acts on what it has received.
   virtual void confirm() {}
 
-  /// Where local steps may put a piece that the peers then read in place. It is empty on all ranks
-  /// if they cannot, and holds its content until the next exchange.
+  /// Returns the window, where local steps may put a piece for the peers to read in place. It is
+  /// empty on all ranks if they cannot do that, and holds its content until the next exchange.
   virtual Piece window() const { return {}; }
 
   /// Collective. Calls `read` with each rank's window, for local steps that read those.
@@ -56,7 +56,7 @@ class Exchange {
   }
 };
 
-/// For a group of one.
+/// The exchange of a group that has one rank.
 class Loopback final : public Exchange {
  public:
   explicit Loopback(size_t maxPieceBytes) : maxPieceBytes_(maxPieceBytes) {}

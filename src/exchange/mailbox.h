@@ -1,5 +1,4 @@
-// Takes a few words from the GPU to the host. Unlike a copy it never blocks, so the wait for them
-// can be interrupted.
+// Brings words from the GPU to the host. Unlike a copy it never blocks, so waits are interruptible.
 #pragma once
 
 #include "link/cuda_memory.h"
@@ -11,17 +10,17 @@ class Mailbox {
   Mailbox() = default;
   Mailbox(const Gpu& gpu, size_t bytes);
 
-  /// Queues the copy. `from` is whole words.
+  /// Queues the copy. `from` must consist of whole 64-bit words.
   void post(const std::byte* from, size_t bytes, cudaStream_t stream);
 
-  /// Spins for about as long as a few small kernels take.
+  /// Spins for about as long as a few small kernels take, and returns whether the words arrived.
   bool arrivesSoon() const;
 
-  /// Once it has arrived, or the stream is done.
+  /// Copies the words out. They must have arrived, or the stream must be done.
   void collect(void* to, size_t bytes) const;
 
  private:
-  /// The count of posts that have arrived, and then the words of the last.
+  /// This memory holds the count of posts that have arrived, and then the words of the last one.
   Mapping host_;
   Mapping pinned_;
   uint64_t posts_ = 0;

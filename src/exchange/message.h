@@ -11,18 +11,17 @@ namespace car {
 
 struct Message {
   Layout tensor;
-  /// Its `rank` is the other end.
+  /// `spec.rank` is the rank at the other end.
   AddressedSpec spec;
 };
 
-/// The call of the other end of the message that `rank` makes with `spec`.
+/// Returns the call that the other end must make, if `rank` makes the call `spec`.
 inline AddressedSpec matchOf(AddressedSpec spec, int rank) {
   spec.kind = spec.kind == Operator::kSend ? Operator::kRecv : Operator::kSend;
   spec.rank = rank;
   return spec;
 }
 
-/// A call has one of them, or both.
 struct Messages {
   std::optional<Message> sent;
   std::optional<Message> received;

@@ -23,8 +23,8 @@ class End {
 
   __device__ bool exists() const { return end_.counts != nullptr; }
 
-  // Of two ends that post and then look, one at least sees the other. NCCL may never finish a
-  // message whose ends differ, so that must not wait for `close`.
+  // Both ends post and then look, so at least one sees the other. NCCL may never finish a message
+  // whose ends differ, so the comparison must not wait for `close`.
   __device__ void open() const {
     storeRelaxed(&group_.status->messageNumbers[side_], ++end_.counts->messages);
     if (!hasHeaps(group_)) {
@@ -105,7 +105,7 @@ class End {
   const MessageEnd& end_;
 };
 
-// A message takes no step. Its failure counts as that of the next one.
+// A message takes no step. Its failure counts as that of the next step.
 __global__ void openMessagesKernel(CAR_PARAMETER Group group, CAR_PARAMETER MessageEnds ends,
                                    MessagePeers involved) {
   Step step(group);

@@ -1,5 +1,4 @@
-// The small kernels around a send or a receive that NCCL carries. docs/protocol.md has their
-// argument.
+// The small kernels around a send or a receive that NCCL carries. docs/protocol.md explains them.
 #pragma once
 
 #include "device/workspace.h"
@@ -13,13 +12,13 @@ struct ChannelCounts {
 };
 
 struct MessageEnd {
-  /// Null if the call lacks this end.
+  /// The counts are null if the call lacks this end.
   ChannelCounts* counts;
   int peer;
-  /// This rank's call, and the one that matches it.
+  /// These are this rank's call, and the peer's call that would match it.
   Signature ours;
   Signature theirs;
-  /// Without heaps: the words that travel. The last is the seal of the others.
+  /// Without heaps, these words travel. The last one is the checksum of the others.
   uint64_t* words;
   size_t wordCount;
 };
@@ -31,7 +30,7 @@ struct MessageEnds {
   MessageEnd at[2];
 };
 
-/// Tells the peers what this rank has called, or seals what it sends. Starts the deadline.
+/// Tells the peers this rank's call, or adds the checksum to what it sends. Starts the deadline.
 void openMessages(const Group& group, const MessageEnds& ends, MessagePeers involved,
                   Stream stream);
 

@@ -9,8 +9,8 @@
 namespace car {
 
 void NcclExchange::enqueue(const NcclLink::Call& call) {
-  // While NCCL connects under capture, no kernel runs for the watchdog to see. Otherwise it knows
-  // better which ends of a message are still needed.
+  // While NCCL connects under capture, no kernel runs for the watchdog to see. Otherwise the
+  // watchdog knows better which ends of a message are still needed.
   const bool mindsPeers = capturing_ || involved_.areAll();
   link_.enqueue(call, [&](Seconds waited) {
     watchdog_.throwIfFailed();
@@ -27,10 +27,10 @@ std::optional<int> NcclExchange::unmetOpposite() const {
   return (group_.rank + (group_.worldSize / 2)) % group_.worldSize;
 }
 
-// NCCL connects both directions of such a pair with one exchange, and trusts that the two calls
+// NCCL connects both directions between opposite ranks in one exchange, and trusts that their calls
 // mirror each other. If they don't, its kernel writes out of bounds (NVIDIA/nccl, pull request
-// 2407). So the pair's first call goes both ways. Under capture that cannot be: replays would
-// repeat it, and a launch beside the capture would break that.
+// 2407). So the pair's first call is a greeting that goes both ways. A capture cannot have one:
+// replays would repeat it, and a launch beside the capture would break the capture.
 void NcclExchange::greet(int opposite) {
   if (capturing_) {
     return;
@@ -83,6 +83,7 @@ void NcclExchange::copy(std::byte* to, Piece from) const {
   }
 }
 
+// All peers are in one NCCL group, since serving one at a time would add crossings in sequence.
 void NcclExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> incoming,
                             ReadInPlace /*inPlace*/) {
   beginExchange();
@@ -186,8 +187,8 @@ void NcclExchange::compareSplits(IndexChecksum* checksums, uint64_t term) {
   compareChecksums(group_, checksums, 0, Cause::kOtherSplits, stream_);
 }
 
-// One message each way, in one group. NCCL would take further ones in turns, and one end's turn
-// could then wait for a call that the other end makes later.
+// The group has one message each way. NCCL would serve further ones in sequence, and one end could
+// then wait for a call that the other end makes later.
 void NcclExchange::sendAndReceive(Piece sent, Piece received) {
   if (const std::optional<int> opposite = unmetOpposite(); opposite && involved_.has(*opposite)) {
     greet(*opposite);

@@ -22,15 +22,15 @@ class NcclExchange final : public Exchange {
         stream_(stream),
         capturing_(capturing) {}
 
-  /// Opens the step, and compares the ranks' calls: over peer memory if there is any, or else in
-  /// `calls`, which has room for all of them, unless that is null.
+  /// Opens the step, and compares the ranks' calls through the heaps. Without heaps, it gathers
+  /// them in `calls`, which has room for all, or skips the comparison if `calls` is null.
   void enter(const Signature& signature, CallRecord* calls);
 
   /// An aborted NCCL kernel may pass garbage on. Ranks that share no memory cannot warn each other
-  /// of that, so there all must vouch for the call so far, or it fails.
+  /// of that, so there all must confirm the call so far, or it fails.
   void confirm() override;
 
-  /// Follows every `enter`, whatever was thrown since.
+  /// Ends the step. It must follow every `enter`, whatever was thrown since.
   void leave();
 
   size_t maxPieceBytes() const override;
@@ -38,21 +38,21 @@ class NcclExchange final : public Exchange {
                 ReadInPlace inPlace) override;
   void allGather(std::span<const Piece> outgoing, std::span<Piece> incoming) override;
 
-  /// NCCL's own collectives, on messages of any size. A reduce-scatter's count is the output's.
+  /// These are NCCL's own collectives, for any size. A reduce-scatter's count is the output's.
   void allreduce(const std::byte* input, std::byte* output, const AllreduceSpec& spec);
   void reduceScatter(const std::byte* input, std::byte* output, const AllreduceSpec& spec);
   void allGatherEvenly(Piece input, std::byte* output);
   void broadcast(const std::byte* input, Piece output, int root);
 
-  /// Fails the step unless the ranks' shares add up to 0. `checksums` has room for each rank's.
+  /// Fails the step unless the ranks' terms add up to 0. `checksums` has room for all ranks.
   void compareSplits(IndexChecksum* checksums, uint64_t term);
 
-  /// With the involved ranks, and outside a step. An empty piece does not travel.
+  /// Sends to and receives from the involved ranks, outside a step. An empty piece does not travel.
   void sendAndReceive(Piece sent, Piece received);
 
  private:
   void enqueue(const NcclLink::Call& call);
-  /// The rank that is half the group away, if there is one that NCCL has yet to connect.
+  /// Returns the rank that is half the group away, if there is one that NCCL has yet to connect.
   std::optional<int> unmetOpposite() const;
   void greet(int opposite);
   void enqueuePair(Piece sent, int dst, Piece received, int src);

@@ -6,10 +6,10 @@
 
 namespace car {
 
-/// A step of headers alone. A rank that ends it knows that all peers' earlier kernels have ended.
+/// Queues a step of headers alone. Once it ends, all peers' earlier kernels have ended.
 void meetPeers(const Group& group, const Signature& signature, Stream stream);
 
-/// Pieces are aligned to a vector.
+/// Pieces must be aligned to a vector.
 class PeerExchange final : public Exchange {
  public:
   /// `staging` says where the peers see this rank's staging area. `inbox`, which is as large,

@@ -9,7 +9,7 @@ namespace car {
 namespace {
 
 constexpr size_t kSlots = 4;
-// For the bell, and for each Channel before its slots.
+// The bell, and each Channel before its slots, have this much room.
 constexpr size_t kHeadBytes = kPieceAlignment;
 // A peer's failure ends a message, however many collectives that peer had made.
 constexpr uint64_t kAnyStep = std::numeric_limits<uint64_t>::max();
@@ -26,11 +26,11 @@ struct ShmChannels::Channel {
     return reinterpret_cast<std::byte*>(this) + kHeadBytes + (chunk % kSlots * bytes);
   }
 
-  /// Chunks so far, of all messages. Each has one writer.
+  /// These count the chunks of all messages so far. Each count has one writer.
   alignas(64) std::atomic<uint64_t> posted;
   alignas(64) std::atomic<uint64_t> taken;
   alignas(64) Signature calls[kSlots];
-  /// The sender's count for this channel.
+  /// These are the sender's refusals on this channel, as of each slot's chunk.
   ChannelRefusals refusals[kSlots];
 };
 
@@ -38,7 +38,7 @@ struct ShmChannels::End {
   bool isDone() const { return channel == nullptr || channel->taken == last; }
   int peer() const { return message->spec.rank; }
 
-  /// The first element of the next chunk, and its count.
+  /// Returns the first element of the next chunk, and the chunk's number of elements.
   std::pair<int64_t, int64_t> range() const {
     const int64_t begin = static_cast<int64_t>(next - first) * perChunk;
     return {begin, std::min(perChunk, message->tensor.count - begin)};
@@ -48,7 +48,7 @@ struct ShmChannels::End {
   Channel* channel = nullptr;
   Signature call{};
   int64_t perChunk = 0;
-  /// As the channel counts chunks. The last is beyond the message.
+  /// These are in the channel's count of chunks. `last` is one past the message's final chunk.
   uint64_t first = 0;
   uint64_t next = 0;
   uint64_t last = 0;
@@ -78,7 +78,7 @@ void ShmChannels::ring(int rank) const {
   bellOf(rank).wake();
 }
 
-// All of the message before was taken, and nothing of this one is yet.
+// The receiver has taken all of the previous message, and nothing of this one yet.
 ShmChannels::End ShmChannels::open(const std::optional<Message>& message, uint64_t refusals) {
   if (!message) {
     return {};
@@ -138,7 +138,7 @@ bool ShmChannels::take(End& end) {
   return true;
 }
 
-// Other ranks than these two may have left, as the first stages of a pipeline do.
+// Only the other ends are watched. Other ranks may have left, as a pipeline's first stages do.
 void ShmChannels::transfer(const Messages& messages, uint64_t refusals) {
   End out = open(messages.sent, refusals);
   End in = open(messages.received, refusals);

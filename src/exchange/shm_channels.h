@@ -16,7 +16,7 @@ class ShmChannels {
  public:
   static size_t roomBytes(int worldSize);
 
-  /// They start at `offset` in each rank's room.
+  /// The channels start at `offset` in each rank's room.
   ShmChannels(ShmPeers& peers, size_t offset, Compute& compute);
 
   void transfer(const Messages& messages, uint64_t refusals);

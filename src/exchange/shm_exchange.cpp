@@ -7,7 +7,7 @@
 namespace car {
 namespace {
 
-// Small enough for a chunk to stay in the cache between its copy and its reduction.
+// An outbox is small enough for a chunk to stay in the cache between its copy and its reduction.
 constexpr size_t kOutboxBytes = 1 * kMiB;
 
 size_t pieceBytes(int worldSize) {
@@ -16,13 +16,13 @@ size_t pieceBytes(int worldSize) {
 
 }  // namespace
 
-// The room has twice a Post and an outbox.
+// A rank's room has two halves, each with a Post and an outbox.
 struct ShmExchange::Post {
-  /// The step's low half, written last. A peer is never two steps away, so wrapping is harmless.
+  /// The step's low 32 bits are written last. No peer is two steps away, so wrapping is harmless.
   Signal step;
   Signature signature;
 
-  /// For each rank, the address at which it sees its piece.
+  /// Returns, for each rank, the address at which that rank sees its piece.
   uintptr_t* places() { return reinterpret_cast<uintptr_t*>(this + 1); }
 };
 
@@ -93,8 +93,8 @@ void ShmExchange::post(std::span<const Piece> outgoing, ReadInPlace inPlace) {
 
 void ShmExchange::awaitPost(int peer) {
   const auto step = static_cast<uint32_t>(peers_.step());
-  // At every peer, so that a late one does not hide a dead one. One that has failed in the next
-  // step has done its part of this one.
+  // This checks every peer, so that a late one does not hide a dead one. A peer that has failed in
+  // the next step has done its part of this one.
   const auto look = [&](Seconds waited) {
     for (int any = 0; any < worldSize_; ++any) {
       peers_.throwIfPeerIsLost(any, peers_.step(), waited,
@@ -133,8 +133,8 @@ void ShmExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> inc
     }
   }
   stall(Point::kRead);
-  // Last, since a peer that has given up no longer guards what it lent: any rank may have read
-  // that, and passed the result on in this step.
+  // This check comes last, since a peer that has given up no longer guards what is read in place.
+  // Any rank may have read that data, and passed the result on in this step.
   for (int peer = 0; keeps(Guard::kAbortCheck) && peer < worldSize_; ++peer) {
     peers_.throwIfPeerFailed(peer, peers_.step());
   }

@@ -12,15 +12,15 @@ namespace car {
 
 class ShmExchange final : public Exchange {
  public:
-  /// What it takes at the start of each rank's room.
+  /// Returns how many bytes the exchange takes at the start of each rank's room.
   static size_t roomBytes(int worldSize);
 
   ShmExchange(ShmPeers& peers, const UserHeaps& userHeaps);
 
-  /// Starts a call, which the next exchanges say they belong to.
+  /// Starts a call. The following exchanges carry its signature.
   void announce(const Signature& signature);
 
-  /// An exchange of nothing but that.
+  /// Makes an exchange without data, which only compares the ranks' calls.
   void meet();
 
   size_t maxPieceBytes() const override;

@@ -37,7 +37,7 @@ void Signal::wake() {
 
 struct alignas(kPieceAlignment) ShmPeers::RankRecord {
   Failure failure;
-  /// These two are complete before `failure`.
+  /// The next two fields are complete before `failure` is published.
   uint64_t failedInStep;
   char reason[1024];
   CallHistory history;
@@ -96,7 +96,7 @@ void ShmPeers::throwIfPeerFailed(int peer, uint64_t step) {
   }
 }
 
-// In this order, since a peer may do its part, or report a failure, just before it leaves.
+// The roster is read first, since a peer may do its part, or fail, just before it leaves.
 void ShmPeers::throwIfPeerIsLost(int peer, uint64_t step, Seconds waited,
                                  const std::function<bool()>& isAwaited) {
   const bool gone = roster_.isGone(peer);

@@ -1,5 +1,4 @@
-// What the CPU ranks of a host know of each other's calls and failures, and how one waits for
-// another.
+// What a host's CPU ranks know of each other's calls and failures, and how they wait for a peer.
 #pragma once
 
 #include <atomic>
@@ -14,14 +13,14 @@ namespace car {
 
 /// A word in shared memory, on which other processes may sleep.
 struct Signal {
-  /// After `value` has changed.
+  /// Wakes the sleepers. Call it after `value` has changed.
   void wake();
 
   std::atomic<uint32_t> value;
   std::atomic<uint32_t> sleepers;
 };
 
-/// A rank's part of the heap is its desk, and then its room.
+/// A rank's part of the heap is its RankRecord, and then its room, which the exchanges lay out.
 class ShmPeers {
  public:
   /// Collective.
@@ -32,26 +31,25 @@ class ShmPeers {
   size_t workspaceBytes() const { return heap_.bytes; }
   std::byte* roomOf(int rank) const;
 
-  /// Where `peer` sees something in this rank's room.
+  /// Returns the address at which `peer` sees `own`, which is in this rank's room.
   uintptr_t addressFor(int peer, const std::byte* own) const {
     return heap_.seenAt[peer] + (own - heap_.parts[rank_].get());
   }
 
-  /// Adds a call to this rank's last ones.
+  /// Adds a call to this rank's call history.
   void announce(const Signature& signature);
 
-  /// Of the collectives, which all ranks take together.
+  /// Steps count the exchanges of collectives, which all ranks make together.
   uint64_t step() const { return step_.load(std::memory_order_relaxed); }
   void nextStep() { step_.store(step() + 1, std::memory_order_relaxed); }
 
-  /// Returns once `signal` differs from `seen`. Meanwhile `look(the time so far)` may throw. A
-  /// timeout blames `peer`.
+  /// Waits for `signal` to differ from `seen`. `look(waited)` may throw. A timeout blames `peer`.
   void await(Signal& signal, uint32_t seen, int peer, const std::function<void(Seconds)>& look);
 
-  /// Fails as `peer` has, if that was by the end of `step`.
+  /// Fails this rank with the failure of `peer`, if that peer had failed by the end of `step`.
   void throwIfPeerFailed(int peer, uint64_t step);
 
-  /// Likewise, or else if it has left while `isAwaited()`.
+  /// Works like `throwIfPeerFailed`, and also fails if `peer` has left while `isAwaited()` is true.
   void throwIfPeerIsLost(int peer, uint64_t step, Seconds waited,
                          const std::function<bool()>& isAwaited);
 

@@ -1,4 +1,4 @@
-// Exchanges between some ranks of a group. The others make as many between themselves.
+// Exchanges between some ranks of a group. The other ranks make equally many among themselves.
 #pragma once
 
 #include <vector>
@@ -9,8 +9,8 @@ namespace car {
 
 class Subgroup final : public Exchange {
  public:
-  /// `members` has their ranks in `whole`, which takes pieces of any size and sends no empty one.
-  /// `inbox` receives those that have no place of their own, evenly spaced.
+  /// `members` has the subgroup's ranks in `whole`, which takes pieces of any size and sends no
+  /// empty one. `inbox` receives the pieces that have no place of their own, evenly spaced.
   Subgroup(Exchange& whole, int worldSize, std::span<const int> members, Piece inbox)
       : whole_(whole),
         members_(members),

@@ -16,12 +16,11 @@ class Elements {
   const Layout& layout() const { return layout_; }
   CAR_INLINE int64_t size() const { return layout_.count; }
 
-  /// Of an int32 or int64 tensor.
+  /// Returns element `i` of an int32 or int64 tensor.
   CAR_INLINE int64_t operator[](int64_t i) const {
     return layout_.dtype == DType::kInt32 ? at<int32_t, uint32_t>(i) : at<int64_t, uint64_t>(i);
   }
 
-  /// Calls `body(i, (*this)[i])` over a range.
   template <class Body>
   CAR_INLINE void forEach(int64_t begin, int64_t end, const Body& body) const {
     const auto over = [&](const auto& integers) {
@@ -38,7 +37,7 @@ class Elements {
     }
   }
 
-  /// Of a floating one.
+  /// Returns element `i` of a floating tensor.
   CAR_INLINE double number(int64_t i) const {
     if (layout_.dtype == DType::kFloat32) {
       return at<float, uint32_t>(i);
@@ -63,13 +62,13 @@ class Elements {
 
 /// A flat tensor, in few enough bytes for a kernel's arguments.
 struct Numbers {
-  /// Of an int32 or int64 one.
+  /// Returns element `i` of an int32 or int64 tensor.
   CAR_INLINE int64_t operator[](int64_t i) const {
     return dtype == DType::kInt32 ? reinterpret_cast<const int32_t*>(data)[i]
                                   : reinterpret_cast<const int64_t*>(data)[i];
   }
 
-  /// Calls `body(pointer to them)`, which saves a choice for each.
+  /// Calls `body` with a typed pointer to the integers, so that the dtype is tested only once.
   template <class Body>
   CAR_INLINE void visitIntegers(const Body& body) const {
     dtype == DType::kInt32 ? body(reinterpret_cast<const int32_t*>(data))
@@ -81,10 +80,9 @@ struct Numbers {
   DType dtype;
 };
 
-/// A matrix of float32 or float64 sums, with a row for each sample. Its rows come in parts, one for
-/// each rank if the batch is scattered.
+/// A row of float32 or float64 sums for each sample. A scattered batch has one part for each rank.
 struct Sums {
-  /// In elements, as is the stride.
+  /// Returns where a sample's row starts. That offset and `partStride` are in elements.
   CAR_INLINE int64_t startOf(int64_t sample) const {
     if (sample < samplesInPart) {
       return sample * width;
@@ -109,7 +107,7 @@ struct Bags {
 
   int64_t start(int64_t bag) const { return bag < offsets.size() ? offsets[bag] : indices.size(); }
 
-  /// What a mean divides by.
+  /// Returns what a mean divides by: the number of the bag's indices that are not padding.
   int64_t sizeOf(int64_t bag) const {
     int64_t size = start(bag + 1) - start(bag);
     for (int64_t i = start(bag); padding && i < start(bag + 1); ++i) {

@@ -1,5 +1,4 @@
-// A block's codes as a stream of bits: code i takes `kBits` bits from bit i * kBits on, lowest
-// first.
+// A block's codes as a stream of bits, lowest first. Code i starts at bit i * kBits.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +26,7 @@ class Codes {
     return codes;
   }
 
-  /// `kCount` is a power of two, and `first` a multiple of it.
+  /// Returns `kCount` codes from `first` on. `kCount` is a power of two that divides `first`.
   template <int kCount>
   CAR_INLINE std::array<uint8_t, kCount> unpack(unsigned first) const {
     std::array<uint64_t, divideUp(kCount, 8)> words;
@@ -46,10 +45,10 @@ class Codes {
   }
 
  private:
-  /// Eight codes take this many.
+  /// Eight codes take this many 16-bit halves.
   static constexpr int kHalves = kBits / 2;
 
-  // The low `kGroup` codes of each lane of 2 * kGroup bytes.
+  // Returns a mask of the low `kGroup` codes in each lane of 2 * kGroup bytes.
   template <int kGroup>
   CAR_INLINE static constexpr uint64_t lowCodes() {
     uint64_t mask = 0;
@@ -59,7 +58,7 @@ class Codes {
     return mask;
   }
 
-  // In each such lane, moves the upper group of codes down to the lower one.
+  // Moves the upper group of codes down to the lower one, in each lane of 2 * kGroup bytes.
   template <int kGroup>
   CAR_INLINE static uint64_t closeGaps(uint64_t word) {
     constexpr uint64_t kLow = lowCodes<kGroup>();

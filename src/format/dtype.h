@@ -1,4 +1,4 @@
-// From a run-time dtype to its C++ type and its properties.
+// The mapping from a run-time dtype to its C++ type and its properties.
 #pragma once
 
 #include <array>
@@ -18,7 +18,7 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-/// Those that can be reduced.
+/// These dtypes can be reduced.
 inline constexpr std::array kDTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                     DType::kFloat64, DType::kInt32,   DType::kInt64};
 
@@ -44,7 +44,7 @@ decltype(auto) visit(DType dtype, const Visitor& visitor) {
   throw std::invalid_argument("dtype is no car::DType that has arithmetic");
 }
 
-/// A kernel does not ask about kByte.
+/// Returns the size of an element. Device code must not pass kByte.
 CAR_INLINE size_t elementBytes(DType dtype) {
 #ifdef __CUDA_ARCH__
   if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) {
@@ -71,7 +71,7 @@ void visitBits(DType dtype, const Visitor& visitor) {
   }
 }
 
-/// As `visit`, for a floating dtype. A kernel may call it too.
+/// Works like `visit`, but takes only a floating dtype. A kernel may call it too.
 template <class Visitor>
 CAR_INLINE void visitFloating(DType dtype, const Visitor& visitor) {
   if (dtype == DType::kBFloat16) {
@@ -93,12 +93,12 @@ constexpr bool isFloating(DType dtype) {
   return dtype <= DType::kFloat64;
 }
 
-/// What a failed call leaves in every byte: all ones is a NaN in each floating type.
+/// Returns the bits that fill a failed call's output: all ones, which is NaN, or 0 for integers.
 CAR_INLINE constexpr uint64_t poisonFor(DType dtype) {
   return dtype == DType::kInt32 || dtype == DType::kInt64 ? 0 : ~uint64_t{0};
 }
 
-/// The same for a tensor that may be of bytes.
+/// This form also takes a tensor of bytes, which is filled with `bytePoison`.
 CAR_INLINE constexpr uint64_t poisonFor(DType dtype, uint8_t bytePoison) {
   return dtype == DType::kByte ? bytePoison * uint64_t{0x0101010101010101} : poisonFor(dtype);
 }

@@ -1,4 +1,4 @@
-// The arithmetic of a reduction, once for host and device. Elements widen to an accumulator,
+// The arithmetic of a reduction, for both host and device. Elements widen to an accumulator,
 // combine in rank order, and narrow once. Host code must run with subnormals switched on.
 #pragma once
 
@@ -39,7 +39,7 @@ CAR_INLINE float widen(Float16 value) {
 #endif
 }
 
-/// Drops the low `kDropped` bits, to the nearest and ties to even.
+/// Drops the low `kDropped` bits, rounding to the nearest with ties to even.
 template <int kDropped>
 CAR_INLINE uint32_t roundOff(uint32_t bits) {
   return (bits + ((1U << (kDropped - 1)) - 1) + ((bits >> kDropped) & 1U)) >> kDropped;
@@ -83,7 +83,7 @@ CAR_INLINE Float16 narrow<Float16>(float value) {
 #endif
 }
 
-/// From float32 or float64 to any floating type.
+/// Rounds a float32 or a float64 to any floating type.
 template <class T, class A>
 CAR_INLINE T rounded(A value) {
   return narrow<T>(static_cast<Accumulator<T>>(value));
@@ -91,7 +91,7 @@ CAR_INLINE T rounded(A value) {
 
 inline constexpr float kLargestFloat8 = 448;
 
-/// To e4m3fn, to the nearest and ties to even, and saturating. Not for NaN.
+/// Rounds to the nearest e4m3fn, with ties to even, and saturates. The value must not be NaN.
 CAR_INLINE uint8_t toFloat8(float value) {
 #if __CUDA_ARCH__ >= 890
   return __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
@@ -99,7 +99,7 @@ CAR_INLINE uint8_t toFloat8(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude =
       std::min(bits & 0x7fffffffU, std::bit_cast<uint32_t>(float{kLargestFloat8}));
-  // Floats from 2^14 on are 2^-9 apart, as the subnormals are.
+  // Floats from 2^14 on are 2^-9 apart, as e4m3fn's subnormals are.
   const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) -
                              std::bit_cast<uint32_t>(0x1p14F);
   const uint32_t normal = roundOff<20>(magnitude - (120U << 23));
@@ -119,7 +119,7 @@ CAR_INLINE float fromFloat8(uint8_t code) {
 #endif
 }
 
-/// Integers wrap.
+/// A sum of integers wraps around on overflow.
 template <class A>
 CAR_INLINE A add(A left, A right) {
   if constexpr (std::is_integral_v<A>) {
@@ -130,7 +130,7 @@ CAR_INLINE A add(A left, A right) {
   }
 }
 
-/// The larger or the smaller value. NaN wins, and -0 is below +0.
+/// Returns the larger or the smaller value. NaN wins, and -0 is below +0.
 template <class A>
 CAR_INLINE A extremum(A left, A right, bool largest) {
   const A ordered = (left > right) == largest ? left : right;
@@ -148,7 +148,7 @@ CAR_INLINE A extremum(A left, A right, bool largest) {
   }
 }
 
-/// A true division: multiplying by the reciprocal gives other bits.
+/// This must be a true division, since multiplying by the reciprocal gives other bits.
 template <class A>
 CAR_INLINE A average(A sum, int worldSize) {
   return sum / static_cast<A>(worldSize);

@@ -1,5 +1,4 @@
-// The one hash mixer, from which all checksums and digests are made. Ranks compare their values, so
-// a change to any of them changes the protocol.
+// The hash mixer of all checksums and digests. Ranks compare those, so it is part of the protocol.
 #pragma once
 
 #include "format/numeric.h"

@@ -16,7 +16,7 @@ struct Layout {
   /// Throws std::invalid_argument, naming `argument`, if the view is malformed.
   Layout(const TensorView& view, const char* argument);
 
-  /// The same for a tensor that is only moved, and so may be of bytes.
+  /// This tag selects the constructor for a tensor that is only moved, and so may be of bytes.
   struct Moved {};
   Layout(const TensorView& view, const char* argument, Moved /*moved*/);
 
@@ -30,7 +30,7 @@ struct Layout {
   }
 
   /// An element may lie at any address: those of a mapped safetensors file often do. The bytes are
-  /// volatile, or the compiler would merge the two ways into the aligned one.
+  /// volatile, or the compiler would merge the two paths into the aligned one.
   template <class Bits>
   CAR_INLINE Bits read(int64_t offset) const {
     if (reinterpret_cast<uintptr_t>(data) % sizeof(Bits) == 0) {
@@ -58,13 +58,12 @@ struct Layout {
 
   size_t bytes() const { return count * elementBytes(dtype); }
 
-  /// Dense, and aligned to its elements and to `alignment` bytes.
+  /// Whether the tensor is dense, and aligned both to its elements and to `alignment` bytes.
   bool isFlat(size_t alignment = 1) const;
 
   /// Whether two elements share an address.
   bool repeatsElements() const;
 
-  /// Whether the address ranges meet.
   bool overlaps(const Layout& other) const;
   bool overlaps(const void* begin, size_t bytes) const;
 
@@ -75,7 +74,7 @@ struct Layout {
   uint8_t bytePoison;
   int64_t count = 1;
   int dims = 0;
-  // Only the first `dims` are set: clearing the rest would cost every call.
+  // Only the first `dims` sizes and strides are set: clearing the rest would slow every call.
   int64_t sizes[kCountBits];
   int64_t strides[kCountBits];
 };

@@ -1,4 +1,4 @@
-// The arithmetic of an RMSNorm and of its FP8 result, once for host and device.
+// The arithmetic of an RMSNorm and of its FP8 result, for both host and device.
 #pragma once
 
 #include <cfloat>
@@ -9,17 +9,17 @@
 namespace car {
 
 /// Squares are added in pairs of neighbours, then those sums in pairs, and so on. A longer row has
-/// several such trees, whose sums are added in turn. So no grid or vector width changes a bit.
+/// several such trees, whose sums are added in order. So no grid or vector width changes the sum.
 inline constexpr int kSquaresInTree = 16384;
 
-/// A call's numbers, in the type that it computes in.
+/// A call's constants, in the type that the call computes in.
 template <class A>
 struct NormConstants {
   static NormConstants of(int64_t width, double eps, double weightOffset) {
     return {1 / static_cast<A>(width), static_cast<A>(eps), static_cast<A>(weightOffset)};
   }
 
-  /// What a row is multiplied by. Zeros stay zeros, even without an eps.
+  /// Returns the factor that a row is multiplied by. Zeros stay zeros, even without an eps.
   CAR_INLINE A inverseRms(A sumOfSquares) const {
     const A mean = (sumOfSquares * inverseWidth) + eps;
     return mean == 0 ? A{0} : 1 / std::sqrt(mean);
@@ -30,13 +30,13 @@ struct NormConstants {
   A weightOffset;
 };
 
-/// For a block whose largest magnitude is given. It is never 0, and keeps a NaN.
+/// Returns a block's scale, given its largest magnitude. The scale is never 0, and keeps a NaN.
 CAR_INLINE float float8ScaleFor(float largest) {
   const float scale = largest / kLargestFloat8;
   return scale < FLT_MIN ? FLT_MIN : scale;
 }
 
-/// What values are multiplied by. It is finite, so that zeros stay zeros under any scale.
+/// Returns the factor that values are multiplied by. It is finite, so that zeros always stay zeros.
 CAR_INLINE float float8FactorFor(float scale) {
   const float factor = 1 / scale;
   return factor > FLT_MAX ? FLT_MAX : factor;

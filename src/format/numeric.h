@@ -40,7 +40,7 @@ CAR_INLINE constexpr T roundUp(T value, T multiple) {
   return divideUp(value, multiple) * multiple;
 }
 
-/// A binary search: how many of the numbers from 0 up to `count` pass `test`. Those come first.
+/// Counts the numbers below `count` that pass `test`, by binary search. Those must come first.
 template <class Index, class Test>
 CAR_INLINE Index countWhile(Index count, const Test& test) {
   Index passed = 0;

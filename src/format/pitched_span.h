@@ -14,7 +14,7 @@ struct PitchedSpan {
     return part.count == 0 || part.dims == 1 || (part.dims == 2 && part.strides[0] == 1);
   }
 
-  /// Only of a part that it `describes`.
+  /// Returns the span of a part for which `describes` is true.
   static PitchedSpan of(const Layout& part) {
     const size_t width = elementBytes(part.dtype);
     const size_t size = part.count * width;
@@ -37,14 +37,14 @@ struct PitchedSpan {
     rowVectors = std::min(inRow / kVectorBytes, kMost);
   }
 
-  /// The last may be cut short.
+  /// Returns the number of vectors, of which the last may be cut short.
   CAR_INLINE uint32_t vectors() const { return divideUp(bytes, kVectorBytes); }
 
   std::byte* data = nullptr;
   size_t bytes = 0;
   size_t rowBytes = 0;
   size_t rowStride = 0;
-  /// How many, from the first on, are whole, aligned and within a row.
+  /// This many vectors, from the first on, are whole, aligned and within a row.
   uint32_t alignedVectors = 0;
   uint32_t rowVectors = 0;
 };

@@ -1,4 +1,4 @@
-// Where a table's row keeps its values, and what they are, once for host and device.
+// The layout of a table's row and the decoding of its values, for both host and device.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,7 @@
 
 namespace car {
 
-/// Reads from any address.
+/// Reads a value from an address of any alignment.
 template <class T>
 CAR_INLINE T loadAt(const std::byte* address) {
   T value;
@@ -23,9 +23,9 @@ struct RowScale {
   float bias;
 };
 
-/// A quantized row has its codes, the first in a byte's low bits, and a scale and a bias.
+/// A quantized row has a scale, a bias and its codes, of which the first is in a byte's low bits.
 struct RowFormat {
-  /// 0 for a dense row.
+  /// Returns the bits in one code, or 0 for a dense row.
   CAR_INLINE int bits() const {
     return format == TableFormat::kDense ? 0 : 8 >> ((static_cast<int>(format) - 1) % 3);
   }
@@ -34,19 +34,19 @@ struct RowFormat {
   CAR_INLINE int64_t scaleBytes() const { return format == TableFormat::kFused8 ? 8 : 4; }
   CAR_INLINE int64_t codeBytes() const { return divideUp<int64_t>(dim * bits(), 8); }
 
-  /// Of the elements that the table is stored in.
+  /// Returns the size in bytes of the elements that the table is stored in.
   CAR_INLINE size_t width() const { return bits() == 0 ? elementBytes(dtype) : 1; }
 
   CAR_INLINE int bitsInColumn() const {
     return bits() > 0 ? bits() : 8 * static_cast<int>(width());
   }
 
-  /// Without any padding.
+  /// Returns the size of a row without any padding.
   CAR_INLINE size_t bytes() const {
     return bits() == 0 ? dim * width() : codeBytes() + scaleBytes();
   }
 
-  /// In bytes from the row's start. A dense row's elements count as its codes.
+  /// These two offsets are in bytes from the row's start. A dense row's elements are its codes.
   CAR_INLINE int64_t codesAt() const { return scaleComesFirst() ? scaleBytes() : 0; }
   CAR_INLINE int64_t scaleAt() const { return scaleComesFirst() ? 0 : codeBytes(); }
 
@@ -64,19 +64,19 @@ struct RowFormat {
   }
 
   TableFormat format;
-  /// Of the values: float32 for a quantized row.
+  /// The dtype is that of the values, which is float32 for a quantized row.
   DType dtype;
   int64_t dim;
 };
 
-/// A shard that has been checked.
+/// A rank's shard of a table, after its arguments have been checked.
 struct Table {
   RowFormat row;
   const std::byte* data;
-  /// In bytes.
+  /// Both strides are in bytes.
   int64_t rowStride;
   int64_t columnStride;
-  /// This rank has the rows from `begin` up to `end`, of `rows`.
+  /// This rank has the rows from `begin` up to `end`. The whole table has `rows`.
   int64_t begin;
   int64_t end;
   int64_t rows;

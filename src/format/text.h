@@ -1,4 +1,4 @@
-// Builds messages.
+// A helper that builds the text of messages.
 #pragma once
 
 #include <sstream>

@@ -23,8 +23,8 @@ struct Jobs {
 
 void awaitJobs();
 
-// Never destroyed, as jobs may outlive static objects. Made at first use, which is after CUDA and
-// NCCL have registered their own exit handlers, so that this one runs before theirs.
+// The instance is never destroyed, as jobs may outlive static objects. It is made at first use,
+// after CUDA and NCCL have registered their exit handlers, so that its handler runs before theirs.
 Jobs& jobs() {
   static Jobs* const instance = [] {
     std::atexit(awaitJobs);

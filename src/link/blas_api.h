@@ -1,5 +1,4 @@
-// The part of cuBLASLt's C interface that is used here. As with NCCL, it is declared here and found
-// at run time.
+// The part of cuBLASLt's C interface that we use. Like NCCL's, it is found at run time.
 #pragma once
 
 #include <cstddef>
@@ -9,18 +8,18 @@
 
 namespace car::blas {
 
-/// The handle, or any descriptor.
+/// An Object is the library's handle, or any descriptor.
 using Object = struct Opaque*;
 using Status = int;
 
 inline constexpr Status kSuccess = 0;
 
-// From cudaDataType_t and cublasComputeType_t.
+// These values come from cudaDataType_t and cublasComputeType_t.
 inline constexpr int kFloat8 = 28;
 inline constexpr int kComputeInFloat32 = 68;
 inline constexpr int kComputeInFloat64 = 70;
 
-// The attributes of a product.
+// These are attributes of a matmul descriptor.
 inline constexpr int kTransposeA = 3;
 inline constexpr int kTransposeB = 4;
 inline constexpr int kMultiprocessors = 15;
@@ -30,13 +29,13 @@ inline constexpr int kScaleModeA = 31;
 inline constexpr int kScaleModeB = 32;
 inline constexpr int32_t kScaleForEachRow = 3;
 
-// Those of a preference. The alignments of B, C and D follow that of A.
+// These are attributes of a preference. The alignments of B, C and D follow that of A.
 inline constexpr int kWorkspaceBytes = 1;
 inline constexpr int kReductions = 3;
 inline constexpr int kAlignmentA = 5;
 inline constexpr uint32_t kReduceInComputeType = 2;
 
-// That of an algorithm, and its values with at most two blocks: automatic, 1 x 1, 2 x 1 and 1 x 2.
+// This attribute of an algorithm has these values for up to two blocks: auto, 1x1, 2x1 and 1x2.
 inline constexpr int kClusterShape = 8;
 inline constexpr uint16_t kSmallClusters[] = {0, 2, 3, 5};
 
@@ -74,7 +73,7 @@ struct Api {
                      Object, const Algorithm*, void* workspace, size_t workspaceBytes, Stream);
 };
 
-/// Takes the copy that the process has, or else loads one. Throws Error if there is none.
+/// Uses the cuBLASLt that the process has, or else loads one. Throws Error if there is none.
 const Api& api();
 
 int typeOf(DType dtype);

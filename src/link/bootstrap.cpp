@@ -211,7 +211,7 @@ void Bootstrap::abandon(const std::string& reason) noexcept {
   }
 }
 
-// Other ranks may have succeeded by now, so no error counts.
+// Errors are ignored here, since other ranks may have succeeded by now.
 void Bootstrap::finish() {
   const auto sayDone = [&] { store_.set(key(std::to_string(rank_)), "done"); };
   if (!errorOf(sayDone).empty()) {

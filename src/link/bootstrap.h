@@ -17,9 +17,8 @@ class Unavailable : public Error {
   using Error::Error;
 };
 
-/// A rank's n-th Bootstrap on a store pairs with its peers' n-th. These are called attempts. One
-/// that a peer gave up while it waited for ranks to arrive is skipped by those who come later, so
-/// that a retry can succeed.
+/// A rank's n-th Bootstrap on a store forms an attempt with its peers' n-th. Latecomers skip an
+/// attempt that a peer gave up while it waited for ranks to arrive, so that a retry can succeed.
 ///
 /// The store may also hold what dead processes left, as after a restart by torchrun. Rank 0 never
 /// enters an attempt twice, and the others post nothing in an attempt before rank 0 has. So rank 0
@@ -33,7 +32,7 @@ class Bootstrap {
   int worldSize() const { return worldSize_; }
   const Patience& patience() const { return patience_; }
 
-  /// For a set-up between some of the ranks, which all give it the same `name`, and no others do.
+  /// Returns a Bootstrap for some of the ranks. They, and no others, must give the same `name`.
   Bootstrap subgroup(const std::string& name, int rank, int worldSize) const;
 
   std::vector<std::string> allGather(const std::string& mine);
@@ -41,7 +40,7 @@ class Bootstrap {
   /// Runs `step` on every rank. If it throws on any, throws Unavailable on all.
   void together(const std::function<void()>& step);
 
-  /// For a step that waits for its peers: throws if it failed on one of them.
+  /// Throws if a peer has failed. A step of set-up polls this while it waits for its peers.
   void throwIfPeerGaveUp();
 
   /// Lets later rounds notice a dead rank before the timeout.
@@ -76,7 +75,7 @@ class Bootstrap {
   std::function<bool(int)> isGone_;
 };
 
-/// Returns what `step` threw, or nothing. Lets Interrupted through.
+/// Returns the message of what `step` threw, or an empty string. Lets Interrupted through.
 std::string errorOf(const std::function<void()>& step);
 
 /// Throws Unavailable with the first of the ranks' errors that is not empty.

@@ -27,8 +27,7 @@ struct Driver {
   decltype(&cuMemSetAccess) memSetAccess;
 };
 
-/// Throws Error, with the remedy, if there is no driver or it is too old. Tests may replace its
-/// functions.
+/// Throws Error with the remedy if the driver is missing or too old. Tests may replace functions.
 Driver& driver();
 
 [[noreturn]] void throwCuda(cudaError_t result, const char* what);
@@ -67,7 +66,7 @@ class GpuScope {
   bool pushed_ = false;
 };
 
-/// Lets this thread allocate, free and query while a stream is capturing, without harm to that.
+/// Lets this thread allocate, free and query without breaking a capture that is under way.
 class BesideCapture {
  public:
   BesideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }

@@ -71,7 +71,7 @@ Mapping PeerMemory::map(const FileDescriptor& descriptor, size_t bytes) {
 
 Mapping PeerMemory::mapHandle(CUmemGenericAllocationHandle handle, size_t bytes) {
   // Unmapping does not wait for kernels that still use the memory, and synchronizing the device
-  // would break a capture in another thread. Freeing this byte does the first without the second.
+  // would break a capture in another thread. Freeing this byte waits, and breaks no capture.
   void* drain = nullptr;
   checkCuda(cudaMalloc(&drain, 1), "allocating GPU memory");
   CUdeviceptr address = 0;

@@ -1,5 +1,4 @@
-// GPU memory. Letting go of a mapping never blocks: it is freed in the background, once the work
-// that the device has queued is done.
+// GPU memory. Dropping a mapping never blocks: it is freed in the background, after queued work.
 #pragma once
 
 #include "link/cuda_api.h"
@@ -35,10 +34,10 @@ class PinnedMemory final : public ShareableMemory {
   HostMemory host_;
 };
 
-/// Memory for this rank alone.
+/// Allocates memory for this rank alone.
 Mapping allocateOnGpu(const Gpu& gpu, size_t bytes);
 
-/// The same for a while: it is freed in the order of `stream`.
+/// Allocates temporary memory for this rank alone, which is freed in the order of `stream`.
 std::shared_ptr<void> borrowOnStream(size_t bytes, cudaStream_t stream);
 
 /// Pins host memory. Returns its address on the GPU, which keeps it alive and pinned.

@@ -1,4 +1,4 @@
-// Why a call failed: a record that a kernel or a CPU rank writes, and its words for people.
+// The error message for a Failure that a kernel or a CPU rank has written, and a latch for it.
 #pragma once
 
 #include <atomic>
@@ -20,7 +20,7 @@ class FailureLatch {
   void set(const std::string& reason);
   bool isSet() const { return set_.load(std::memory_order_acquire); }
 
-  /// Only once `isSet()`.
+  /// The reason may be read only once `isSet()` is true.
   const std::string& reason() const { return reason_; }
 
  private:

@@ -8,13 +8,13 @@ namespace car {
 
 struct GpuIdentity {
   std::string name;
-  /// Its raw bytes.
+  /// The UUID is in raw bytes.
   std::string uuid;
 };
 
 GpuIdentity identityOf(int gpu);
 
-/// Among those of `uuids` that this process sees. A link without native atomics is taken for PCIe.
+/// Whether a link to any visible GPU of `uuids` lacks native atomics, which is taken to mean PCIe.
 bool reachesAnyOverPcie(int gpu, const std::vector<std::string>& uuids);
 
 }  // namespace car

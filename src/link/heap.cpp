@@ -10,10 +10,10 @@
 namespace car {
 namespace {
 
-// Keeps the announcement within one parcel. The rest wait for the next.
+// This limit keeps the list of freed heaps within one packet. The rest wait for the next list.
 constexpr int kMaxAnnounced = 4096;
 
-// Each parcel opens with an error, or with nothing. Returns readers of what follows.
+// Throws the first error that a packet opens with. Otherwise returns readers of what follows.
 std::vector<MessageReader> afterErrors(const std::vector<Mesh::Packet>& packets) {
   std::vector<MessageReader> readers;
   std::vector<std::string> errors;

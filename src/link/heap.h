@@ -12,9 +12,9 @@
 namespace car {
 
 struct Heap {
-  /// Each rank's part, as this process sees it.
+  /// These are the parts of all ranks, as this process sees them.
   std::vector<Mapping> parts;
-  /// Where each rank sees this rank's part.
+  /// Rank r sees this rank's part at `seenAt[r]`.
   std::vector<uintptr_t> seenAt;
   size_t bytes = 0;
 };
@@ -24,8 +24,8 @@ struct Heap {
 Heap makeHeap(Mesh& mesh, ShareableMemory& memory, size_t bytes,
               const std::function<void(const Mapping&)>& prepare = {});
 
-/// The heaps that users allocate. A rank keeps a peer's part mapped until that peer has let go of
-/// it, since ranks need not free theirs at the same time. Each allocation brings such news.
+/// The heaps that users allocate. Ranks need not free theirs at the same time, so a rank keeps a
+/// peer's part mapped until that peer announces, at a later allocation, that it has freed it.
 class UserHeaps {
  public:
   /// A range of this rank's memory that peers can read.
@@ -38,27 +38,26 @@ class UserHeaps {
     uintptr_t addressFor(int peer) const { return (*seenAt)[peer] + offset; }
   };
 
-  /// Collective. Throws std::invalid_argument on all ranks if their sizes differ, and Error if
-  /// their counts of refused calls do.
+  /// Collective. All ranks throw invalid_argument if `bytes` differs, or Error if `refusals` does.
   Mapping allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals);
 
-  /// Valid until the next `allocate`. False if the range is in no heap.
+  /// The result is false if the range is in no heap, and is valid until the next `allocate`.
   Reachable find(const void* data, size_t bytes) const;
 
  private:
   struct Entry {
-    /// Without this rank's own part, which the user holds.
+    /// This heap lacks the rank's own part, which the user holds.
     Heap heap;
     std::weak_ptr<std::byte> own;
     uintptr_t begin = 0;
-    /// Ranks that have not announced the end of their part.
+    /// This many ranks have not yet announced that they have freed their part.
     int holders = 0;
   };
 
   void agreeAndReclaim(Mesh& mesh, size_t bytes, uint64_t refusals);
 
   std::map<uint64_t, Entry> entries_;
-  /// The entries whose own part is not announced as freed, by its address.
+  /// This maps the address of each own part that is not yet announced as freed to its entry.
   std::multimap<uintptr_t, uint64_t> byAddress_;
   uint64_t nextId_ = 0;
 };

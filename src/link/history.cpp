@@ -18,7 +18,7 @@ void write(uint64_t& word, uint64_t value) {
   std::atomic_ref(word).store(value, std::memory_order_release);
 }
 
-// The latest first. The oldest is left out, since it may be half overwritten.
+// Returns the entries, latest first. The oldest is left out, since it may be half overwritten.
 Entries entriesOf(CallHistory& history) {
   Entries entries;
   for (auto& [number, call] : history.at) {
@@ -64,7 +64,7 @@ void record(CallHistory& history, uint64_t number, const Signature& call) {
 
 std::string describeHistories(const std::vector<CallHistory*>& histories, std::string_view unit,
                               uint64_t reporter, uint64_t number) {
-  // Ranks that did the same stand together, so that the odd one stands out.
+  // Ranks with the same history are listed together, so that the odd one stands out.
   struct Party {
     std::string lines;
     std::string ranks;

@@ -11,8 +11,8 @@ namespace car {
 
 void record(CallHistory& history, uint64_t number, const Signature& call);
 
-/// Lines to follow the reason for a failure that `reporter` met in call or step `number`, as `unit`
-/// says. `histories` has one for each rank, or null.
+/// Returns the lines that follow the reason for a failure, which `reporter` met in the call or step
+/// `number`, as `unit` says. `histories` has each rank's history, or null for that rank.
 std::string describeHistories(const std::vector<CallHistory*>& histories, std::string_view unit,
                               uint64_t reporter, uint64_t number);
 

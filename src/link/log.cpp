@@ -32,7 +32,7 @@ Log::Log(int rank, int worldSize) {
   prefix_ = concat("[mylib ", getpid(), ".", ++made, ", rank ", rank, " of ", worldSize, "] ");
 }
 
-// In one piece, so that the lines of ranks do not mix.
+// Writes the line in one piece, so that the lines of different ranks do not mix.
 void Log::write(const std::string& line) const {
   const std::string whole = prefix_ + line + '\n';
   std::fwrite(whole.data(), 1, whole.size(), stderr);

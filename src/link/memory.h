@@ -16,7 +16,7 @@ class ShareableMemory {
   struct Allocation {
     Mapping mapping;
     FileDescriptor descriptor;
-    /// What `map` needs: the size after rounding up.
+    /// This is the size after rounding up, which `map` needs.
     size_t bytes = 0;
   };
 
@@ -26,7 +26,7 @@ class ShareableMemory {
   virtual Mapping map(const FileDescriptor& descriptor, size_t bytes) = 0;
 };
 
-/// Anonymous files, zeroed. They take no room in /dev/shm and go with their last user.
+/// Zeroed memory in anonymous files, which take no room in /dev/shm and go with their last user.
 class HostMemory final : public ShareableMemory {
  public:
   Allocation allocate(size_t bytes) override;

@@ -42,7 +42,7 @@ struct Envelope {
     header.msg_iov = &content;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
-    // Without the padding, in which the kernel would put a second.
+    // The length leaves out the padding, in which the kernel would put a second descriptor.
     header.msg_controllen = CMSG_LEN(sizeof(int));
   }
 
@@ -85,7 +85,7 @@ void post(const FileDescriptor& connection, const std::string& bytes, int descri
   }
 }
 
-// Nothing if no message is there yet; an empty parcel if the peer has hung up.
+// Returns nothing if no message is there yet, and an empty packet if the peer has hung up.
 std::optional<Mesh::Packet> collect(const FileDescriptor& connection) {
   Mesh::Packet packet{std::string(kMaxPacketBytes, '\0'), {}};
   Envelope envelope(packet.bytes.data(), packet.bytes.size());
@@ -119,7 +119,7 @@ struct Card {
   std::string secret;
 };
 
-// Gives nothing while strangers fill the peer's backlog.
+// Connects to a peer. Returns no descriptor while strangers fill the peer's backlog.
 FileDescriptor tryCall(const Card& card, int rank, int peer) {
   const Address address(card.name);
   FileDescriptor connection = openSocket();
@@ -155,7 +155,7 @@ Mesh::Mesh(Bootstrap& bootstrap)
   bootstrap.together([&] { connectAll(bootstrap, listener, cards); });
 }
 
-// Or the world size.
+// Returns the first peer that is not connected yet, or the world size.
 int Mesh::firstMissing() const {
   int peer = 0;
   while (peer < worldSize() && (peer == rank_ || sockets_[peer])) {
@@ -227,7 +227,7 @@ std::optional<Mesh::Packet> Mesh::tryReceive(int peer) {
 }
 
 std::vector<Mesh::Packet> Mesh::allGather(const std::string& bytes, int descriptor) {
-  // Framed, because an empty message cannot be told from a hang-up.
+  // The bytes are framed, because an empty message cannot be told from a hang-up.
   const std::string framed = MessageWriter().putText(bytes).bytes();
   for (int peer = 0; peer < worldSize(); ++peer) {
     if (peer != rank_) {
@@ -239,7 +239,7 @@ std::vector<Mesh::Packet> Mesh::allGather(const std::string& bytes, int descript
   std::list<int> missing(worldSize());
   std::iota(missing.begin(), missing.end(), 0);
   missing.remove(rank_);
-  // Looks at every peer each time, so that a late one does not hide a dead one.
+  // Each pass polls every missing peer, so that a late one does not hide a dead one.
   for (Wait wait(patience_);;) {
     missing.remove_if([&](int peer) {
       auto packet = tryReceive(peer);

@@ -26,13 +26,13 @@ class Mesh {
   int rank() const { return rank_; }
   int worldSize() const { return static_cast<int>(sockets_.size()); }
 
-  /// Collective. `descriptor` may be -1. This rank's own parcel comes back without it.
+  /// Collective. `descriptor` may be -1. This rank's own packet comes back without it.
   std::vector<Packet> allGather(const std::string& bytes, int descriptor = -1);
 
-  /// Notices a dead rank whose socket a forked child holds open.
+  /// Lets waits notice a dead rank whose socket a forked child holds open.
   void watch(std::function<bool(int)> isGone) { isGone_ = std::move(isGone); }
 
-  /// `look` may throw, and so end a wait.
+  /// A wait for packets calls `look` repeatedly, which may throw to end the wait.
   void onWait(std::function<void()> look) { look_ = std::move(look); }
 
  private:
@@ -49,7 +49,7 @@ class Mesh {
   std::function<void()> look_;
 };
 
-/// Equal for ranks that share a host. MYLIB_HOST_ID overrides it.
+/// Returns an id that is equal for ranks that share a host. MYLIB_HOST_ID overrides it.
 std::string hostId();
 
 }  // namespace car

@@ -32,7 +32,7 @@ class MessageWriter {
   std::string bytes_;
 };
 
-/// Borrows the message. Throws Error at its end.
+/// A reader does not own its message. It throws Error on reading past the end.
 class MessageReader {
  public:
   explicit MessageReader(std::string_view bytes) : rest_(bytes) {}

@@ -45,14 +45,13 @@ Api findApi(bool mayLoad) {
 }
 
 int typeOf(DType dtype) {
-  // In the order of DType: ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64, ncclInt32,
-  // ncclInt64.
+  // These are ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat64, ncclInt32 and ncclInt64.
   constexpr std::array kTypes{7, 6, 9, 8, 2, 4};
   return kTypes.at(static_cast<size_t>(dtype));
 }
 
 int opOf(ReduceOp op) {
-  // In the order of ReduceOp: ncclSum, ncclAvg, ncclMax, ncclMin.
+  // These are ncclSum, ncclAvg, ncclMax and ncclMin, in the order of ReduceOp.
   constexpr std::array kOps{0, 4, 2, 3};
   return kOps.at(static_cast<size_t>(op));
 }

@@ -51,7 +51,7 @@ struct Api {
   Result (*recv)(void*, size_t, int, int, Comm, Stream);
 };
 
-/// Takes the copy that the process has. Otherwise loads one if `mayLoad`, or throws Error.
+/// Uses the NCCL that the process has. Otherwise loads one if `mayLoad`, or throws Error.
 Api findApi(bool mayLoad);
 
 int typeOf(DType dtype);

@@ -147,7 +147,7 @@ std::string NcclLink::asyncError() {
   return result == nccl::kSuccess || result == nccl::kInProgress ? "" : describe(result);
 }
 
-// The abort ends that thread first, and may then wait for a graph.
+// The abort ends NCCL's launching thread first, and may then wait for a graph, so this times out.
 void NcclLink::awaitAbort() {
   if (!std::exchange(enqueuing_, false)) {
     return;

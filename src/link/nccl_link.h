@@ -15,25 +15,23 @@ class NcclLink {
  public:
   using Call = std::function<nccl::Result(const nccl::Api&, nccl::Comm)>;
 
-  /// Collective, with the rank's GPU current. Throws Unavailable on all ranks if NCCL is missing or
-  /// refuses the group.
+  /// Collective, on the current GPU. Throws Unavailable on all ranks if NCCL is missing or refuses.
   NcclLink(Bootstrap& bootstrap, bool mayLoad);
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
   ~NcclLink();
 
-  /// Returns once NCCL has queued what `call` asks for, which takes the peers when it first has to
-  /// connect. `throwIfFailed` is polled meanwhile, with the time so far.
+  /// Returns once NCCL has queued what `call` asks for. If NCCL first has to connect, that needs
+  /// the peers. `throwIfFailed` is polled meanwhile, with the time waited so far.
   void enqueue(const Call& call, const std::function<void(Seconds)>& throwIfFailed);
 
-  /// Whether NCCL may find too little room when it connects, which it does only at its first calls.
+  /// Whether /dev/shm may be too small when NCCL connects, which it does only at its first calls.
   static bool mayLackSharedMemory();
 
-  /// Collective. Makes each kind of call, on `bytes` of GPU memory. If that fails on any rank,
-  /// aborts and throws Unavailable on all.
+  /// Collective. Tries NCCL on GPU `memory`. If any rank fails, all abort and throw Unavailable.
   void tryOut(Bootstrap& bootstrap, std::byte* memory, size_t bytes, Stream stream);
 
-  /// What NCCL has found wrong since, or nothing. Any thread may ask.
+  /// Returns NCCL's asynchronous error, or an empty string. Any thread may call it.
   std::string asyncError();
 
   /// Ends NCCL's kernels, later replays of them too. Any thread may call it. The work happens in
@@ -41,7 +39,7 @@ class NcclLink {
   void abort(Seconds patience = Seconds(0));
 
   /// NCCL launches from a thread of its own. So after an `enqueue` that threw, a kernel may still
-  /// come until the abort has ended that thread. This gives it the time.
+  /// come until the abort has ended that thread. This waits up to a second for that.
   void awaitAbort();
 
   /// Whether NCCL has connected this rank, either way, to the one that is half the group away.
@@ -54,7 +52,7 @@ class NcclLink {
   nccl::Api api_{};
   Patience patience_;
   std::mutex mutex_;
-  /// Null once aborted.
+  /// The communicator is null once it has been aborted.
   nccl::Comm comm_ = nullptr;
   std::shared_future<void> aborted_;
   bool enqueuing_ = false;

@@ -10,16 +10,14 @@
 
 namespace car {
 
-/// Throws Error with `what` and the text of errno.
 [[noreturn]] void throwErrno(const char* what);
 
-/// Hexadecimal digits of `bytes` bytes from the kernel's generator.
+/// Returns `bytes` bytes from the kernel's random generator, as hexadecimal digits.
 std::string randomToken(size_t bytes);
 
-/// Rises in the child at each fork. Cheaper to read than the process id.
+/// Returns a number that rises in the child at each fork. It is cheaper than the process id.
 int forkGeneration();
 
-/// Owns a file descriptor.
 class FileDescriptor {
  public:
   FileDescriptor() = default;
@@ -42,20 +40,19 @@ class FileDescriptor {
   int fd_ = -1;
 };
 
-/// The model of this host's processors.
 std::string processorName();
 
 /// A process, as others on its host know it.
 struct Process {
   static Process self();
 
-  /// When this process began, to within a tick of the kernel's clock, and never later than that.
+  /// Returns this process's start time, which may be a kernel clock tick early but is never late.
   static std::chrono::system_clock::time_point startOfSelf();
 
-  /// False too where that cannot be told: on another host, or in another PID namespace.
+  /// Returns false also where it cannot tell: on another host, or in another PID namespace.
   bool hasExited() const;
 
-  /// Of the kernel's boot and the PID namespace, or 0.
+  /// This is a hash of the kernel's boot id and the PID namespace, or 0 if they are unknown.
   uint64_t space;
   int64_t pid;
 };

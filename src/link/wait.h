@@ -10,7 +10,7 @@ namespace car {
 
 using Seconds = std::chrono::duration<double>;
 
-/// How often a sleeping wait, and the watchdog, look around.
+/// A sleeping wait checks its deadline, and the watchdog wakes, once in this time.
 inline constexpr std::chrono::milliseconds kTick{kTickMs};
 
 struct Patience {
@@ -18,13 +18,13 @@ struct Patience {
   std::function<bool()> interrupted;
 };
 
-/// One wait. A long gap between two looks counts as a short one, so a job that is stopped as a
-/// whole and then continued does not time out.
+/// The deadline of one wait. A long gap between two checks counts as a short one, so a job that is
+/// stopped as a whole and then continued does not time out.
 class Wait {
  public:
   explicit Wait(const Patience& patience) : patience_(patience) {}
 
-  /// Throws Interrupted if the user asks for it.
+  /// Returns whether the timeout has passed. Throws Interrupted if the user asks for that.
   bool expired();
 
   Seconds waited() const { return waited_; }

@@ -80,7 +80,7 @@ bool Watchdog::hasFailed() {
   return failure_.isSet();
 }
 
-// They come from the GPU, since the host sees no replays, and may have queued many later calls.
+// The histories come from the GPU, since the host sees no replays, and may have queued later calls.
 std::string Watchdog::lastCalls() {
   Status& own = page(rank_);
   const uint64_t step = read(own.failure.step);
@@ -132,7 +132,7 @@ void Watchdog::passFailureTo(Watchdog& part) {
 }
 
 // An aborted NCCL kernel runs on without its data, and may hand the peers garbage that looks like a
-// result. So they are told first, and their closing kernels find that out.
+// result. So the peers are told first, and their closing kernels then fail the step.
 void Watchdog::stopNccl(const std::string& reason) {
   stop(reason);
   for (size_t peer = 0; peer < pages_.size(); ++peer) {

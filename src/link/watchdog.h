@@ -1,6 +1,6 @@
-// The host's eye on a GPU communicator. Its thread keeps time for the kernels, tells them of dead
-// peers, and does for NCCL's kernels what ours do themselves: it ends them at the deadline.
-// It never calls CUDA, which may be blocked by the very kernel that it has to end.
+// The host thread that watches a GPU communicator. It keeps time for the kernels, tells them of
+// dead peers, and ends NCCL's kernels at the deadline, which our kernels do by themselves. It never
+// calls CUDA, which may be blocked by the very kernel that it has to end.
 #pragma once
 
 #include <atomic>
@@ -32,18 +32,17 @@ class Watchdog {
   /// Fails the communicator from the host, and ends its kernels' waits.
   void stop(const std::string& reason);
 
-  /// From now on, a failure also stops `part`, whose kernels run within this one's steps. It
-  /// outlives this watchdog.
+  /// Makes a failure also stop `part`, whose kernels run within our steps. `part` must outlive us.
   void passFailureTo(Watchdog& part);
 
-  /// As `stop`, and ends NCCL's kernels now. NCCL's errors name no rank, so the loss of one takes
-  /// the place of `error`.
+  /// Works like `stop`, and also ends NCCL's kernels now. NCCL's errors name no rank, so if a rank
+  /// is lost, that is reported in place of `error`.
   void stopNcclFor(const std::string& error, MessagePeers involved);
 
   /// Throws Error if a kernel or the host has failed the communicator.
   void throwIfFailed();
 
-  /// Throws std::out_of_range, once, if a kernel has filed a complaint.
+  /// Throws std::out_of_range, once, if a kernel has reported a bad index.
   void throwIfBadIndex();
 
   /// Fails the communicator, and throws, if a peer has died, left or stopped.
@@ -61,11 +60,11 @@ class Watchdog {
   std::string whoIsLost(Seconds waited, MessagePeers involved) const;
   std::string whoHasFailed(MessagePeers involved) const;
   bool hasFailed();
-  /// Why the host of `peer`, whom a kernel has blamed, has stopped. Null if that is not known.
+  /// Returns why the host of `peer`, whom a kernel has blamed, has stopped, or null if unknown.
   const char* whyStopped(int peer) const;
   std::string lastCalls();
   void run();
-  /// Returns whether any of the involved is among them.
+  /// Marks the peers that are gone or stopped, and returns whether any of them is `involved`.
   bool markGonePeers(MessagePeers involved);
   MessagePeers involvedNow() const;
   void watchNccl(bool anyGone, MessagePeers involved);
@@ -83,7 +82,7 @@ class Watchdog {
   std::once_flag traced_;
   std::string lastCalls_;
 
-  /// Where NCCL stood at the last tick, and for how many ticks it has.
+  /// These say where NCCL stood at the last tick, and for how many ticks it has stood there.
   uint64_t position_ = 0;
   uint64_t stalledTicks_ = 0;
   uint64_t ticksSinceGone_ = 0;

@@ -7,21 +7,21 @@ constexpr double kLaunchMicroseconds = 1.5;
 constexpr double kCopiedInMicrosecond = 1.25e6;
 
 struct Speed {
-  /// Of a crossing, and of a fence.
+  /// A crossing and a fence each take this long.
   double microseconds;
   double bytesInMicrosecond;
 };
 
 Speed speedOf(Link link, int worldSize) {
   if (link == Link::kNvlink) {
-    // Fitted to published times of 8 H200s.
+    // These figures are fitted to published times of 8 H200s.
     return {1.0, 380e3};
   }
   if (link == Link::kPcie) {
-    // Assumed.
+    // These figures are assumed.
     return {1.5, 22e3};
   }
-  // Measured, with one link for all ranks.
+  // These figures were measured, with one link for all ranks.
   return {2.5, 42e3 / worldSize};
 }
 
@@ -51,7 +51,7 @@ Path pulledOnce(const Transfer& transfer) {
 Path pulledTwice(const Transfer& transfer) {
   const double foreignSlices = toAllPeers(transfer) / transfer.worldSize;
   const int staged = transfer.inPlace ? 0 : 1;
-  // On the host it is streamed, so that its writes overlap its reads.
+  // With heaps on the host, the kernel is streamed, so that its writes overlap its reads.
   return transfer.link == Link::kHostMemory
              ? Path{6, 2, 2 * foreignSlices}
              : Path{6, 1 + staged, 2 * foreignSlices, staged * foreignSlices};

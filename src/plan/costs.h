@@ -7,14 +7,14 @@ namespace car {
 
 enum class Link : uint8_t { kNvlink, kPcie, kHostMemory };
 
-/// What a rank does in sequence.
+/// The critical path of an algorithm: what one rank does in sequence.
 struct Path {
-  /// A write is one, and a read two.
+  /// A write crosses the link once, and a read twice.
   int crossings = 0;
   int fences = 0;
-  /// In one direction.
+  /// These bytes cross the link in one direction.
   double linkBytes = 0;
-  /// Within the GPU, before anything is sent.
+  /// These bytes are copied within the GPU, before anything is sent.
   double copiedBytes = 0;
 };
 

@@ -1,4 +1,4 @@
-// A rank's place in a group that has as many ranks on each of its hosts.
+// A rank's place in a group that has the same number of ranks on each of its hosts.
 #pragma once
 
 #include <optional>
@@ -9,14 +9,14 @@
 namespace car {
 
 struct Hosts {
-  /// `ids` has each rank's host. Nothing, unless there are several, each with the same number of
-  /// ranks, from 2 to kMaxPeers.
+  /// `ids` has each rank's host. Returns nothing unless there are several hosts, each with the same
+  /// number of ranks, from 2 to kMaxPeers.
   static std::optional<Hosts> of(std::span<const std::string> ids, int rank);
 
-  /// The ranks on this rank's host, rising, and which of them this one is.
+  /// These are the ranks on this rank's host, in rising order. This rank is at index `place`.
   std::vector<int> neighbours;
   int place = 0;
-  /// The rank at that place on each host, and which of them this one is.
+  /// These are the ranks at that place on each host. This rank is at index `host`.
   std::vector<int> counterparts;
   int host = 0;
 };

@@ -25,13 +25,13 @@ enum class Method : uint8_t {
 struct KernelRow {
   Method method;
   Algorithm algorithm;
-  /// The name that tuning files and `explain` have for it.
+  /// Tuning files and `explain` know the method by this name.
   std::optional<Kernel> tunedAs;
   /// A fused method is one kernel over the heaps. The staged ones are local steps around exchanges.
   bool isFused;
   /// Whether peers read the input where it is, if they can reach it.
   bool readsInPlace;
-  /// Whether it can take a call on the custom route.
+  /// Whether the method can take a call on the custom route.
   bool (*canRun)(const Topology&, const AllreduceSpec&);
   Path (*cost)(const Transfer&);
 };
@@ -68,7 +68,7 @@ inline constexpr std::array kKernelTable{
                 return !group.heapsOnHost && canPull(group, spec);
               },
               pulledTwice},
-    // With a codec, its sums of float64 would not fit in the registers.
+    // With a codec, this kernel's sums of float64 would not fit in the registers.
     KernelRow{Method::kStreamedTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, true, false,
               [](const Topology& group, const AllreduceSpec& spec) {
                 return !group.isLocal() &&
@@ -110,12 +110,10 @@ struct KernelChoice {
   bool isTuned;
 };
 
-/// Chooses for the custom route. With `inPlace`, the input is where the peers can read it, and it
-/// is not pushed.
+/// Chooses the custom route's kernel. With `inPlace`, peers can read the input, so none pushes it.
 KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec,
                           bool inPlace = false);
 
-/// Chooses between the two staged methods.
 Method stagedMethod(const Topology& topology, const AllreduceSpec& spec);
 
 /// Returns the size of a message after any codec.

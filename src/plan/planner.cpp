@@ -12,8 +12,7 @@ namespace {
 
 constexpr size_t kNever = std::numeric_limits<size_t>::max();
 
-// Without peer memory, NCCL too goes through the host's, and its ring sends more bytes over the
-// link.
+// Without peer memory, NCCL also goes through host memory, and its ring sends more over the link.
 size_t maxBytesOf(const Topology& topology) {
   const size_t byLink = topology.heapsOnHost ? kNever : kDefaultMaxBytes;
   return topology.maxBytes.value_or(topology.tuning.maxBytes.value_or(byLink));

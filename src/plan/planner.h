@@ -15,17 +15,17 @@ struct Schedule {
 /// Throws std::invalid_argument if the group cannot run the algorithm that `spec` asks for.
 Schedule schedule(const Topology& topology, const AllreduceSpec& spec);
 
-/// The group that a part is summed in on the hierarchical route: one rank of each host.
+/// Returns the group that sums a part on the hierarchical route, which has one rank of each host.
 Topology betweenHosts(const Topology& topology);
 
-/// For a call on tables, or a linear one, whose output has `bytes`. NCCL would send more, and fuse
-/// nothing, so where there are heaps it takes only what is above a `max_bytes` that was asked for.
+/// Returns the route of a table or linear call whose output has `bytes`. NCCL would send more and
+/// fuse nothing, so with heaps it takes only calls above a `max_bytes` that the user has set.
 Route fusedRoute(const Topology& topology, size_t bytes);
 
-/// Up to this size, the rows of a lookup may be pushed.
+/// Returns the size up to which the rows of a lookup may be pushed.
 size_t rowsPushedUpTo(const Topology& topology);
 
-/// `schedule`, for people.
+/// Describes what `schedule` chooses, and why.
 Plan explain(const Topology& topology, const AllreduceSpec& spec);
 
 }  // namespace car

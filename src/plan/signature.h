@@ -17,7 +17,6 @@ struct AllreduceSpec {
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;
   Algorithm algorithm = Algorithm::kAuto;
-  /// 0 without a bias.
   int64_t biasCount = 0;
   Codec codec = Codec::kNone;
 };
@@ -26,15 +25,15 @@ inline size_t bytesOf(const AllreduceSpec& spec) {
   return spec.count * elementBytes(spec.dtype);
 }
 
-/// What all ranks share about a call with more options.
+/// What all ranks share about a call whose options do not all fit in a signature.
 struct DigestedSpec {
   Operator kind = Operator::kNone;
-  /// Of the output, or of one of its rows if it is sparse.
+  /// The count is that of the output, or of one of its rows if the output is sparse.
   int64_t count = 0;
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;
   Codec codec = Codec::kNone;
-  /// Of all the rest.
+  /// The digest covers everything else that ranks must agree on.
   uint64_t digest = 0;
 };
 
@@ -47,7 +46,7 @@ struct AddressedSpec {
   int rank;
 };
 
-/// Leaves `refusals` at 0: the engines count those.
+/// These leave `refusals` at 0, since the engines count refusals.
 Signature signatureOf(const AllreduceSpec& spec);
 Signature signatureOf(const DigestedSpec& spec);
 Signature signatureOf(const AddressedSpec& spec);

@@ -15,14 +15,14 @@ struct Topology {
   std::optional<size_t> maxBytes{};
   /// Whether a GPU group's heaps are in pinned host memory, for want of peer memory.
   bool heapsOnHost = false;
-  /// Why a GPU group lacks each. Empty if it has it.
+  /// These say why a GPU group lacks peer memory or NCCL. Each is empty if the group has it.
   std::string whyNoPeerMemory{};
   std::string whyNoNccl{};
-  /// How many share each host's heaps, if the group has the hierarchical route. Else 0.
+  /// This many ranks share each host's heaps. It is 0 unless the group has the hierarchical route.
   int ranksOnHost = 0;
   bool peersOverPcie = false;
   std::string hardware{};
-  /// Empty unless one was given for this hardware.
+  /// The tuning is empty unless one was given for this hardware.
   Tuning tuning{};
 
   bool hasHeaps() const { return whyNoPeerMemory.empty() || heapsOnHost; }
