@@ -25,8 +25,6 @@ SIZES = [8 * KIB, 64 * KIB, 256 * KIB, MIB, 8 * MIB]
 TABLE_ROWS = 1024
 TURNS = 9
 LIMIT = 1.03
-# A graph does not keep its inputs alive, and these calls do.
-KEPT: list[object] = []
 
 
 def other_kernels(context: Context, x: torch.Tensor) -> dict[str, Callable[[], object]]:
@@ -56,9 +54,9 @@ def timers(context: Context) -> dict[str, Callable[[], float]]:
         common.verify("mylib", call(), expected)
         name = common.size_name(size)
         if x.is_cuda:
-            for family, each in {"allreduce": call, **other_kernels(context, x)}.items():
+            found[f"allreduce, {name}"] = common.in_graph(call, 50)
+            for family, each in other_kernels(context, x).items():
                 found[f"{family}, {name}"] = common.in_graph(each, 50)
-                KEPT.append(each)
         if size == SIZES[0] or not x.is_cuda:
             # In place, since the allocator's page faults would decide the time.
             in_place = functools.partial(torch.ops.mylib.car_allreduce_, x.clone(), op="avg")

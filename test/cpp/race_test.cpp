@@ -41,7 +41,7 @@ void expectAllWorkRight(Rank& rank, Transport transport, int turns) {
     all.push_back(Work::kRing);
   }
   for (const Work work : all) {
-    for (int peerIndex = 0; peerIndex < turns; ++peerIndex) {
+    for (int repeat = 0; repeat < turns; ++repeat) {
       ASSERT_EQ(workload.run(work), "") << name(work) << " over " << name(transport);
     }
   }
@@ -121,7 +121,7 @@ std::string troubleIn(Rank& rank, const Race& race, Guard dropped) {
     Workload workload(rank, options);
     rank.barrier();
     hooks.dropped = dropped;
-    for (int peerIndex = 0; peerIndex < 4 && trouble.empty(); ++peerIndex) {
+    for (int repeat = 0; repeat < 4 && trouble.empty(); ++repeat) {
       // A lookup's sender must be late for its peers to read old rows.
       if (race.point == Point::kNone && rank.index == 0) {
         std::this_thread::sleep_for(milliseconds(40));

@@ -21,8 +21,8 @@ constexpr DType kDType = std::is_same_v<T, float> ? DType::kFloat32 : DType::kIn
 
 std::string_view name(Work work) {
   constexpr std::array kNames{
-      "Push",        "PushTwoShot",   "OneShot", "LentOneShot", "TwoShot",
-      "LentTwoShot", "Streamed",      "Staged",  "PushLookup",  "FlaggedLookup",
+      "Push",        "PushTwoShot",   "OneShot", "InPlaceOneShot", "TwoShot",
+      "InPlaceTwoShot", "Streamed",      "Staged",  "PushLookup",  "FlaggedLookup",
       "Bags",        "Norm",          "Tiles",   "Sparse",      "ScatterAndGather",
       "PushMoves",   "StreamedMoves", "Ring"};
   return kNames.at(static_cast<size_t>(work));
@@ -32,7 +32,7 @@ Workload::Workload(Rank& rank, const Options& options)
     : rank_(rank),
       communicator_(rank.connect(options)),
       plain_(rank.allocate(kBytes)),
-      lent_(communicator_->allocate(kBytes)),
+      reachable_(communicator_->allocate(kBytes)),
       output_(rank.allocate(rank.worldSize * kBytes)),
       sparseIndices_(rank.allocate(rank.worldSize * kRows * sizeof(int64_t))) {
   std::vector<int64_t> numbers(rank.worldSize * kRows);
@@ -214,11 +214,11 @@ std::string Workload::run(Work work) {
       case Work::kOneShot:
         return sum<int32_t>(plain_, kOne);
       case Work::kInPlaceOneShot:
-        return sum<int32_t>(lent_, kOne);
+        return sum<int32_t>(reachable_, kOne);
       case Work::kTwoShot:
         return sum<int32_t>(plain_, kTwo);
       case Work::kInPlaceTwoShot:
-        return sum<int32_t>(lent_, kTwo);
+        return sum<int32_t>(reachable_, kTwo);
       case Work::kStreamed:
       case Work::kStaged: {
         AllreduceOptions options = work == Work::kStaged ? kOne : kTwo;
@@ -251,7 +251,7 @@ std::string Workload::run(Work work) {
 }
 
 void Workload::spoilReachableInput() const {
-  rank_.copy(lent_.get(), std::vector(kCount, -1).data(), kBytes);
+  rank_.copy(reachable_.get(), std::vector(kCount, -1).data(), kBytes);
 }
 
 }  // namespace car::test

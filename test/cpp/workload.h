@@ -78,7 +78,7 @@ class Workload {
   Rank& rank_;
   std::unique_ptr<Communicator> communicator_;
   std::shared_ptr<void> plain_;
-  std::shared_ptr<void> lent_;
+  std::shared_ptr<void> reachable_;
   std::shared_ptr<void> output_;
   std::shared_ptr<void> counting_;
   std::shared_ptr<void> sparseIndices_;

@@ -64,8 +64,8 @@ class IndexChecker {
   }
 
   /// This form is for a staged lookup, which keeps its IndexChecksum in this rank's memory.
-  __device__ void addDigestTo(IndexChecksum* witness) {
-    addDigestTo(reinterpret_cast<uint32_t*>(&witness->digest));
+  __device__ void addDigestTo(IndexChecksum* checksum) {
+    addDigestTo(reinterpret_cast<uint32_t*>(&checksum->digest));
   }
 
  private:

@@ -20,12 +20,12 @@ __device__ void compareCalls(Step& step, const Group& group, const LookupCall& c
   const auto tokens = static_cast<uint32_t>(task.indices.count);
   Signature ours = call.signature;
   IndexChecker checker(group);
-  const auto inspect = [&](uint32_t token, int64_t index) {
+  const auto check = [&](uint32_t token, int64_t index) {
     if (token < tokens) {
       checkIndex(task, token, index, checker);
     }
   };
-  inspect(threadIdx.x, firstIndex);
+  check(threadIdx.x, firstIndex);
   for (uint32_t first = kWarp + threadIdx.x; first < tokens; first += kBatch * kWarp) {
     int64_t indices[kBatch];
 #pragma unroll
@@ -34,7 +34,7 @@ __device__ void compareCalls(Step& step, const Group& group, const LookupCall& c
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      inspect(first + (k * kWarp), indices[k]);
+      check(first + (k * kWarp), indices[k]);
     }
   }
   ours.addToDigest(checker.takeDigest());
