@@ -63,6 +63,26 @@ def init(
         member = _of_group(group, rank, world_size)
     else:
         member = _of_store(group, store, rank, world_size, name)
+    return _set_up(member, name, device, tuning, timeout, max_bytes, deterministic, transport)
+
+
+def init_on_own_store(
+    store: dist.Store, rank: int, world_size: int, name: str, **settings: Any
+) -> Communicator:
+    """`init` on a store that nothing else uses, so that the ranks need not agree on `name`."""
+    return _set_up(_of_store(None, store, rank, world_size, None), name, **settings)
+
+
+def _set_up(
+    member: _Membership,
+    name: str | None,
+    device: Any,
+    tuning: Any = None,
+    timeout: Any = None,
+    max_bytes: Any = None,
+    deterministic: Any = False,
+    transport: Any = "auto",
+) -> Communicator:
     try:
         place = _device(device)
         tunings = _tunings(tuning, place) if member.rank == 0 else []
@@ -130,7 +150,7 @@ def _warn_if_unused(tunings: list[_tuning.Tuning], communicator: Communicator) -
         warnings.warn(
             f"the tuning file is ignored, since it is for {' and '.join(map(repr, known))}, and "
             f"this group is {hardware!r}; python -m mylib tune adds this group to it",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "link/bootstrap.h"
-#include "plan/planner.h"
+#include "plan/topology.h"
 
 namespace car {
 

@@ -16,7 +16,7 @@ struct alignas(32) Header {
   uint64_t options;
   uint64_t count;
   uint64_t refusals;
-  uint64_t source;
+  uint64_t payload;
 };
 
 /// A word for each peer's block of one index, with the step above kRoundBits bits that count its

@@ -31,6 +31,7 @@ class End {
       atomicAdd(reinterpret_cast<unsigned long long*>(&group_.state->messageBalance),
                 side_ == MessageEnds::kSent ? 1 : ~0ULL);
       if (side_ == MessageEnds::kSent) {
+        end_.words[end_.wordCount - 2] = end_.counts->refusals;
         end_.words[end_.wordCount - 1] = seedFor(end_.ours) + (step_.ok() ? 0 : 1);
       }
     } else if (step_.ok()) {
@@ -52,6 +53,8 @@ class End {
     } else if (side_ == MessageEnds::kReceived &&
                end_.words[end_.wordCount - 1] != seedFor(end_.theirs)) {
       step_.fail(Cause::kOtherMessage, end_.peer);
+    } else if (side_ == MessageEnds::kReceived) {
+      compareRefusals({end_.words[end_.wordCount - 2]});
     }
     if (loadRelaxed(&group_.state->failed) == 0 && end_.peer < kWatchedRanks) {
       storeRelaxed(&group_.status->messagesDone[side_][end_.peer], end_.counts->messages);
@@ -62,13 +65,11 @@ class End {
   __device__ uint64_t seedFor(const Signature& send) const {
     const Signature call = step_.withRefusals(send);
     uint64_t seed = mixed(0, end_.counts->messages);
-    for (const uint64_t word : {call.options, call.count, call.refusals, refusals().addressed()}) {
+    for (const uint64_t word : {call.options, call.count, call.refusals}) {
       seed = mixed(seed, word);
     }
     return seed;
   }
-
-  __device__ ChannelRefusals refusals() const { return {end_.counts->refusals}; }
 
   __device__ uint16_t tag() const { return end_.counts->messages; }
 
@@ -87,15 +88,18 @@ class End {
   }
 
   __device__ void compare(const TaggedHeader& envelope) const {
-    Signature ours = step_.withRefusals(end_.ours);
-    Signature theirs = envelope.call();
-    const ChannelRefusals theirRefusals{envelope.payload()};
-    if (!(theirs == Signature{end_.theirs.options, end_.theirs.count, ours.refusals})) {
+    const Signature ours = step_.withRefusals(end_.ours);
+    if (const Signature theirs = envelope.call(); !(theirs == step_.withRefusals(end_.theirs))) {
       blame(group_, step_.number(), Cause::kMismatch, end_.peer, 0, ours, theirs);
-    } else if (!refusals().canEqual(theirRefusals)) {
-      ours.refusals = refusals().addressed();
-      theirs.refusals = theirRefusals.addressed();
-      blame(group_, step_.number(), Cause::kLostMessage, end_.peer, 0, ours, theirs);
+    } else {
+      compareRefusals({envelope.payload()});
+    }
+  }
+
+  __device__ void compareRefusals(ChannelRefusals theirs) const {
+    if (const ChannelRefusals ours{end_.counts->refusals}; !ours.canEqual(theirs)) {
+      blame(group_, step_.number(), Cause::kLostMessage, end_.peer, 0, {0, 0, ours.addressed()},
+            {0, 0, theirs.addressed()});
     }
   }
 

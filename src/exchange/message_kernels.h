@@ -18,7 +18,7 @@ struct MessageEnd {
   /// These are this rank's call, and the peer's call that would match it.
   Signature ours;
   Signature theirs;
-  /// Without heaps, these words travel. The last one is the checksum of the others.
+  /// Without heaps, these words travel: the data, the sender's refusals, and a checksum of both.
   uint64_t* words;
   size_t wordCount;
 };

@@ -21,10 +21,10 @@ constexpr DType kDType = std::is_same_v<T, float> ? DType::kFloat32 : DType::kIn
 
 std::string_view name(Work work) {
   constexpr std::array kNames{
-      "Push",        "PushTwoShot",   "OneShot", "InPlaceOneShot", "TwoShot",
-      "InPlaceTwoShot", "Streamed",      "Staged",  "PushLookup",  "FlaggedLookup",
-      "Bags",        "Norm",          "Tiles",   "Sparse",      "ScatterAndGather",
-      "PushMoves",   "StreamedMoves", "Ring"};
+      "Push",           "PushTwoShot",   "OneShot", "InPlaceOneShot", "TwoShot",
+      "InPlaceTwoShot", "Streamed",      "Staged",  "PushLookup",     "FlaggedLookup",
+      "Bags",           "Norm",          "Tiles",   "Sparse",         "ScatterAndGather",
+      "PushMoves",      "StreamedMoves", "Ring"};
   return kNames.at(static_cast<size_t>(work));
 }
 

@@ -98,6 +98,17 @@ def test_split_group(tmp_path):
         ranks.run(split_in_two, tmp_path)
 
 
+@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="this torch splits the group itself")
+@on_ranks(2)
+def test_a_split_group_may_have_another_name_on_each_rank(ctx):
+    """Torch's name for it depends on how many groups the rank has been in."""
+    with group_of("car", timeout=20) as group:
+        part = group.split_group([0, 1], group_name=f"part of rank {ctx.rank}")
+        part.allreduce([x := torch.ones(2, device=ctx.device)]).wait()
+        assert x.tolist() == [2, 2]
+        part.shutdown()
+
+
 def subgroup_of_a_bound_world(ctx, backend, folder):
     world_of(ctx, backend, folder, device_id=ctx.device)
     group = dist.new_group([0, 2], backend="car")

@@ -38,7 +38,7 @@ def includes_in(folder):
 
 
 def folders_in(folder):
-    return {each.name for each in folder.iterdir() if each.is_dir()}
+    return {file.relative_to(folder).parts[0] for file in folder.glob("*/**/*.*")}
 
 
 def test_every_folder_is_a_layer_or_an_operator():

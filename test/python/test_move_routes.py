@@ -186,12 +186,12 @@ def test_first_splits_that_have_both_ranks_only_send(ctx):
 @pytest.mark.parametrize("route", ["nccl", "across_hosts"])
 @on_ranks(2)
 def test_a_collective_takes_no_message_for_its_part(ctx, route):
-    x = torch.ones(8, device=ctx.device)
+    x = torch.ones(16, device=ctx.device)
     with connect(ctx, route, timeout=20) as comm:
         assert (alltoall(x, **DOOMED) == 1).all()
         if ctx.rank == 0:
-            # With its checksum, it is as long as a part.
-            send(x[:2] * 5, 1, **DOOMED)
+            # With the two words that follow its data, it is as long as a part.
+            send(x[:4] * 5, 1, **DOOMED)
         errors = errors_of(comm, lambda: alltoall(x, **DOOMED))
         said = "has not received it" if route == "nccl" else "ranks disagree on it"
         assert any(said in error for error in errors)

@@ -53,7 +53,7 @@ class Channel:
         """In a coalescing block, its asynchronous calls."""
         self._key = (name, device_type)
         self._open = functools.partial(
-            _init.init,
+            _init.init_on_own_store,
             store=dist.PrefixStore(device_type, store),
             rank=rank,
             world_size=world_size,

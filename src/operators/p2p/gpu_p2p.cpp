@@ -13,7 +13,7 @@ struct Wire {
   MessageEnd end{};
 };
 
-// Ranks without heaps can compare only what NCCL carries, so there a checksum follows the data.
+// Ranks without heaps can compare only what NCCL carries, so there two words follow the data.
 Wire wireFor(const GpuCall& on, const std::optional<Message>& message) {
   if (!message) {
     return {};
@@ -29,7 +29,7 @@ Wire wireFor(const GpuCall& on, const std::optional<Message>& message) {
              .wordCount = 0}};
   const bool checksummed = !on.resources.topology.hasHeaps();
   if (checksummed) {
-    wire.end.wordCount = divideUp(wire.piece.bytes, sizeof(uint64_t)) + 1;
+    wire.end.wordCount = divideUp(wire.piece.bytes, sizeof(uint64_t)) + 2;
     wire.piece.bytes = wire.end.wordCount * sizeof(uint64_t);
   }
   if (checksummed || !tensor.isFlat()) {
