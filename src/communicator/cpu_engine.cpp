@@ -2,7 +2,6 @@
 
 #include "communicator/engine.h"
 #include "compute/cpu_compute.h"
-#include "compute/cpu_rows.h"
 #include "exchange/shm_channels.h"
 #include "exchange/shm_exchange.h"
 #include "link/posix.h"

@@ -1,7 +1,7 @@
 // The local steps on the CPU.
 #pragma once
 
-#include "compute/compute.h"
+#include "compute/row_compute.h"
 
 namespace car {
 
@@ -28,6 +28,13 @@ class CpuCompute final : public Compute {
 
  private:
   VectorLevel level_;
+};
+
+class CpuRows final : public RowCompute {
+ public:
+  void group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
+             const Groups& groups, GroupCount* groupCount) override;
+  void sum(const RowSum& task) override;
 };
 
 }  // namespace car

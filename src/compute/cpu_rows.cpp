@@ -1,5 +1,3 @@
-#include "compute/cpu_rows.h"
-
 #include <vector>
 
 #include "compute/cpu_tiles.h"

@@ -1,7 +1,7 @@
 // The local steps on a GPU: each queues one kernel.
 #pragma once
 
-#include "compute/compute.h"
+#include "compute/row_compute.h"
 
 namespace car {
 
@@ -25,6 +25,19 @@ class CudaCompute final : public Compute {
   void poisonIf(const uint64_t* failed, const Layout& tensor);
 
  private:
+  Stream stream_;
+};
+
+class CudaRows final : public RowCompute {
+ public:
+  CudaRows(const MemoryAccess& memory, Stream stream) : memory_(memory), stream_(stream) {}
+
+  void group(const Layout& indices, std::span<const int64_t> runs, int64_t tableRows,
+             const Groups& groups, GroupCount* groupCount) override;
+  void sum(const RowSum& task) override;
+
+ private:
+  const MemoryAccess& memory_;
   Stream stream_;
 };
 

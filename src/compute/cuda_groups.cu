@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "car/errors.h"
-#include "compute/cuda_rows.h"
+#include "compute/cuda_compute.h"
 #include "compute/launch.cuh"
 #include "format/bags.h"
 

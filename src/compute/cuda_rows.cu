@@ -1,4 +1,4 @@
-#include "compute/cuda_rows.h"
+#include "compute/cuda_compute.h"
 
 #include "compute/launch.cuh"
 #include "compute/runs.cuh"

@@ -62,7 +62,7 @@ struct Failure {
   uint64_t peer;
   /// The time waited is set only for kTimeout and kGone.
   uint64_t waitedMs;
-  /// For kMismatch and kLostMessage, these are the reporter's call and the peer's.
+  /// For kMismatch, these are the reporter's call and the peer's. kLostMessage sets the refusals.
   Signature ours;
   Signature theirs;
 };

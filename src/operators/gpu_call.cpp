@@ -1,7 +1,6 @@
 #include "operators/gpu_call.h"
 
 #include "compute/cuda_compute.h"
-#include "compute/cuda_rows.h"
 #include "exchange/peer_exchange.h"
 
 namespace car {

@@ -38,9 +38,8 @@ KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec, b
   const auto tuned = std::ranges::find_if(ranges, [&](auto& range) { return bytes <= range.upTo; });
   std::optional<std::pair<double, Method>> fastest;
   for (const KernelRow& row : kKernelTable) {
-    const bool pushes = row.tunedAs == Kernel::kPushOneShot || row.tunedAs == Kernel::kPushTwoShot;
-    if ((namesShots(spec) && spec.algorithm != row.algorithm) || (inPlace && pushes) ||
-        !row.canRun(topology, spec)) {
+    if ((namesShots(spec) && spec.algorithm != row.algorithm) ||
+        (inPlace && row.form == Form::kPushed) || !row.canRun(topology, spec)) {
       continue;
     }
     if (tuned != ranges.end() && tuned->kernel == row.tunedAs && isTunable(topology, spec)) {

@@ -22,15 +22,18 @@ enum class Method : uint8_t {
   kNcclAllreduce,
 };
 
+/// A staged method is local steps around exchanges. The others are one fused kernel over the heaps.
+/// Only a pull reads the peers' inputs where they are, if it can reach them.
+enum class Form : uint8_t { kStaged, kPushed, kPulled, kStreamed };
+
 struct KernelRow {
   Method method;
   Algorithm algorithm;
   /// Tuning files and `explain` know the method by this name.
   std::optional<Kernel> tunedAs;
-  /// A fused method is one kernel over the heaps. The staged ones are local steps around exchanges.
-  bool isFused;
-  /// Whether peers read the input where it is, if they can reach it.
-  bool readsInPlace;
+  Form form;
+  /// An epilogue that works on whole rows takes this method instead, if there is one.
+  std::optional<Method> forRows;
   /// Whether the method can take a call on the custom route.
   bool (*canRun)(const Topology&, const AllreduceSpec&);
   Path (*cost)(const Transfer&);
@@ -50,43 +53,62 @@ inline bool canPush(const Topology& topology, const AllreduceSpec& spec, size_t 
 }
 
 inline constexpr std::array kKernelTable{
-    KernelRow{Method::kPushOneShot, Algorithm::kOneShot, Kernel::kPushOneShot, true, false,
+    KernelRow{Method::kPushOneShot, Algorithm::kOneShot, Kernel::kPushOneShot, Form::kPushed,
+              Method::kPushOneShot,
               [](const Topology& group, const AllreduceSpec& spec) {
                 return canPush(group, spec, pushLimit(group.worldSize));
               },
               pushedOnce},
-    KernelRow{Method::kPushTwoShot, Algorithm::kTwoShot, Kernel::kPushTwoShot, true, false,
+    KernelRow{Method::kPushTwoShot, Algorithm::kTwoShot, Kernel::kPushTwoShot, Form::kPushed,
+              Method::kPushTwoShot,
               [](const Topology& group, const AllreduceSpec& spec) {
                 return !group.heapsOnHost &&
                        canPush(group, spec, twoShotPushLimit(group.worldSize));
               },
               pushedTwice},
-    KernelRow{Method::kPullOneShot, Algorithm::kOneShot, Kernel::kPullOneShot, true, true, canPull,
-              pulledOnce},
-    KernelRow{Method::kPullTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, true, true,
+    KernelRow{Method::kPullOneShot, Algorithm::kOneShot, Kernel::kPullOneShot, Form::kPulled,
+              Method::kPullTwoShot, canPull, pulledOnce},
+    KernelRow{Method::kPullTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, Form::kPulled,
+              Method::kPullTwoShot,
               [](const Topology& group, const AllreduceSpec& spec) {
                 return !group.heapsOnHost && canPull(group, spec);
               },
               pulledTwice},
     // With a codec, this kernel's sums of float64 would not fit in the registers.
-    KernelRow{Method::kStreamedTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, true, false,
+    KernelRow{Method::kStreamedTwoShot,
+              Algorithm::kTwoShot,
+              Kernel::kPullTwoShot,
+              Form::kStreamed,
+              {},
               [](const Topology& group, const AllreduceSpec& spec) {
                 return !group.isLocal() &&
                        (isCoded(spec) ? spec.dtype != DType::kFloat64 : group.heapsOnHost);
               },
               pulledTwice},
-    KernelRow{Method::kStagedOneShot, Algorithm::kOneShot, Kernel::kPullOneShot, false, false,
+    KernelRow{Method::kStagedOneShot,
+              Algorithm::kOneShot,
+              Kernel::kPullOneShot,
+              Form::kStaged,
+              {},
               [](const Topology& group, const AllreduceSpec& spec) {
                 return group.isLocal() || (isCoded(spec) && spec.algorithm == Algorithm::kOneShot);
               },
               pulledOnce},
-    KernelRow{Method::kStagedTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, false, false,
+    KernelRow{Method::kStagedTwoShot,
+              Algorithm::kTwoShot,
+              Kernel::kPullTwoShot,
+              Form::kStaged,
+              {},
               [](const Topology& group, const AllreduceSpec& spec) {
                 return group.isLocal() || (isCoded(spec) && spec.dtype == DType::kFloat64);
               },
               pulledTwice},
     // Only the NCCL route takes this row, and it asks for no cost.
-    KernelRow{Method::kNcclAllreduce, Algorithm::kNccl, std::nullopt, false, false,
+    KernelRow{Method::kNcclAllreduce,
+              Algorithm::kNccl,
+              std::nullopt,
+              Form::kStaged,
+              {},
               [](const Topology& /*group*/, const AllreduceSpec& /*spec*/) { return false; },
               nullptr},
 };

@@ -33,20 +33,22 @@ TEST_P(CoopSteps, AlternateWithOrdinarySteps) {
     const int ranks = rank.worldSize;
     for (const Transport transport : {Transport::kAuto, Transport::kHost}) {
       Dispatcher dispatcher(rank.store, rank.index, ranks, optionsFor(rank, transport));
-      for (int turn = 1; turn <= 6; ++turn) {
-        CoopAllreduce call{nullptr, nullptr, turn % 2 == 0};
+      for (int round = 1; round <= 6; ++round) {
+        CoopAllreduce call{nullptr, nullptr, round % 2 == 0};
         const int64_t count = call.count();
-        const auto input = rank.upload(multiplesOf(turn * (rank.index + 1), count));
+        const auto input = rank.upload(multiplesOf(round * (rank.index + 1), count));
         const auto output = rank.upload(Values(count));
         call = {input.get(), output.get(), call.inTile};
         const TensorView sums{output.get(), DType::kFloat32, {&count, 1}};
-        for (int again = 0; again < turn; ++again) {
-          dispatcher.run("coop", nullptr, [&] { return call; });
-        }
+        const auto queue = [&](Stream stream) {
+          dispatcher.run("coop", stream, [&] { return call; });
+        };
+        rank.runInGraph(queue, round);
+        queue(nullptr);
         dispatcher.run("allreduce", nullptr, [&] { return checkedAllreduce(sums, sums, {}); });
         dispatcher.check(true, nullptr);
         EXPECT_EQ(rank.download<float>(output, count),
-                  multiplesOf(turn * ranks * ranks * (ranks + 1) / 2, count));
+                  multiplesOf(round * ranks * ranks * (ranks + 1) / 2, count));
       }
       dispatcher.close(nullptr);
     }

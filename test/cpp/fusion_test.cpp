@@ -52,8 +52,11 @@ void expectRightSums(Rank& rank, Dispatcher& dispatcher, int64_t count) {
   const auto view = [&](auto& data) {
     return TensorView{data.get(), DType::kBFloat16, {&count, 1}};
   };
-  dispatcher.run("addAllreduce", nullptr,
-                 [&] { return checkedAddAllreduce(view(first), view(second), view(output)); });
+  const size_t kernels = rank.runInGraph([&](Stream stream) {
+    dispatcher.run("addAllreduce", stream,
+                   [&] { return checkedAddAllreduce(view(first), view(second), view(output)); });
+  });
+  EXPECT_EQ(kernels == 1, rank.onGpu() && count % 8 == 0) << count;
   dispatcher.check(true, nullptr);
   EXPECT_EQ(rank.download<uint16_t>(output, count), expectedSums(count, rank.worldSize)) << count;
 }

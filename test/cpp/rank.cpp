@@ -131,6 +131,32 @@ void Rank::copy(void* to, const void* from, size_t bytes) const {
   std::memcpy(to, from, bytes);
 }
 
+size_t Rank::runInGraph(const std::function<void(Stream)>& queue,
+                        [[maybe_unused]] int replays) const {
+  size_t nodes = 0;
+  if (!onGpu()) {
+    queue(nullptr);
+    return nodes;
+  }
+#if CAR_HAS_CUDA
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t runnable = nullptr;
+  cudaStreamBeginCapture(cudaStreamPerThread, cudaStreamCaptureModeThreadLocal);
+  queue(cudaStreamPerThread);
+  cudaStreamEndCapture(cudaStreamPerThread, &graph);
+  cudaGraphGetNodes(graph, nullptr, &nodes);
+  cudaGraphInstantiate(&runnable, graph);
+  for (int replay = 0; replay < replays; ++replay) {
+    cudaGraphLaunch(runnable, cudaStreamPerThread);
+  }
+  cudaStreamSynchronize(cudaStreamPerThread);
+  cudaGraphExecDestroy(runnable);
+  cudaGraphDestroy(graph);
+  EXPECT_EQ(cudaGetLastError(), cudaSuccess);
+#endif
+  return nodes;
+}
+
 std::string nameOf(const testing::TestParamInfo<Placement>& info) {
   return std::string(name(info.param.device)) + "_W" + std::to_string(info.param.worldSize);
 }

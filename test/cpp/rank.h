@@ -44,6 +44,10 @@ class Rank {
     return values;
   }
 
+  /// On a GPU, captures what `queue` puts on a stream, replays it, and returns its count of nodes.
+  /// On the CPU, it calls `queue` and returns 0.
+  size_t runInGraph(const std::function<void(Stream)>& queue, int replays = 1) const;
+
   bool onGpu() const { return device.type == DeviceType::kCuda; }
 
   int index;

@@ -141,6 +141,23 @@ def test_a_receive_takes_no_other_message(ctx, route, difference):
         dist.barrier()
 
 
+@pytest.mark.parametrize("route", ["default", "across_hosts"])
+@on_ranks(2)
+def test_a_receive_knows_which_refused_calls_can_have_been_messages_to_it(ctx, route):
+    x, other = torch.full((2,), 1.0 + ctx.rank, device=ctx.device), 1 - ctx.rank
+    with connect(ctx, route, timeout=20) as comm:
+        with pytest.raises(ValueError, match="dst"):
+            sendrecv(x, 99, other, [2], **DOOMED)
+        assert sendrecv(x, other, other, [2], **DOOMED).tolist() == [1 + other] * 2
+        comm.check()
+        # Two refused sends each, which the one refused receive cannot make up for.
+        for _ in range(2):
+            with pytest.raises(ValueError, match="input is not a dense"):
+                send(x.to_sparse(), other, **DOOMED)
+        errors = errors_of(comm, lambda: sendrecv(x, other, other, [2], **DOOMED))
+        assert any("of the earlier messages" in error for error in errors)
+
+
 @pytest.mark.parametrize("route", ["default", "nccl", "across_hosts"])
 @on_ranks(2)
 def test_a_pairs_first_calls_need_not_mirror_each_other(ctx, route):

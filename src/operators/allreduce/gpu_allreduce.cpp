@@ -82,7 +82,7 @@ FusedCall fusedCallOf(const GpuCall& on, const Chunk& chunk, Method method, Code
   const FusedTask task{on.signature,    chunk.input,  chunk.output, bytes,
                        chunk.reduction, chunk.output, bytes};
   FusedCall call{method, on.group, task, {}, {}, codec, on.stream};
-  if (const KernelRow& row = rowOf(method); row.readsInPlace) {
+  if (const KernelRow& row = rowOf(method); row.form == Form::kPulled) {
     // In place, one-shot would overwrite what the peers are still reading.
     const bool isSafe = row.algorithm == Algorithm::kTwoShot || task.input != task.output;
     call.input = peerInputOf(on, task, isSafe);
@@ -97,7 +97,7 @@ void Allreduce::queueOnGpu(const GpuCall& on) const {
     on.overNccl(poison, [&](NcclExchange& exchange) { allreduceByHosts(on, *this, exchange); });
   } else if (schedule.method == Method::kNcclAllreduce) {
     on.overNccl(poison, [&](NcclExchange& exchange) { allreduceInNccl(on, *this, exchange); });
-  } else if (rowOf(schedule.method).isFused) {
+  } else if (rowOf(schedule.method).form != Form::kStaged) {
     allreduceFused(on, *this);
   } else {
     on.inSteps(poison,

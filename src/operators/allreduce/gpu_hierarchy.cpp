@@ -1,5 +1,4 @@
 #include "compute/cuda_compute.h"
-#include "compute/cuda_rows.h"
 #include "exchange/control_kernels.h"
 #include "exchange/subgroup.h"
 #include "format/codec.h"

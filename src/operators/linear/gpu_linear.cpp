@@ -53,7 +53,7 @@ std::vector<Tile> cut(const GpuCall& on, const Linear& call, const Product& prod
     std::byte* place = sum.output.data + (first * width * elementBytes(sum.spec.dtype));
     sum.input = sum.output = flatLayout(place, sum.spec.dtype, sum.spec.count);
     sum.schedule = plan.scheduleOf(on.resources.topology, sum.spec);
-    if (rowOf(sum.schedule.method).readsInPlace && !on.group.heapsOnHost &&
+    if (rowOf(sum.schedule.method).form == Form::kPulled && !on.group.heapsOnHost &&
         bytesOf(sum.spec) <= room) {
       sum.input.data = on.group.ownHeap + HeapMap::kProducts + (tiles.size() % 2 * room);
     }

@@ -31,7 +31,7 @@ void fusedNorm(const FusedCall& sum, const FlatNorm& norm, const NormOutputs& po
   const auto rows = static_cast<uint32_t>(
       divideUp<int64_t>(norm.rows, row.algorithm == Algorithm::kOneShot ? 1 : group.worldSize));
   const NormArgs args{norm, RowGrid::over(group, rows, vectors), poisoned};
-  FusedLaunch call{sum, args.grid.launch(group, row.readsInPlace ? 0 : 1, sum.stream),
+  FusedLaunch call{sum, args.grid.launch(group, row.form == Form::kPulled ? 0 : 1, sum.stream),
                    rows > args.grid.teams * args.grid.depth};
   cutIntoSlices(call.task, group, rows * vectors);
   const bool queued =

@@ -108,10 +108,8 @@ void NormedAllreduce::queueOnGpu(const GpuCall& on) const {
   checkOutputs(*this);
   std::array<Borrowed, 3> copies;
   const FlatNorm norm = flatten(task, on, copies);
-  const Method method = sum.schedule.method;
-  if (rowOf(method).isFused && method != Method::kStreamedTwoShot && canFuse(on.group, norm)) {
-    // The pulled one-shot takes only elementwise epilogues.
-    fuse(on, sum, norm, method == Method::kPullOneShot ? Method::kPullTwoShot : method);
+  if (const auto method = rowOf(sum.schedule.method).forRows; method && canFuse(on.group, norm)) {
+    fuse(on, sum, norm, *method);
   } else {
     sum.queueOnGpu(on);
     normalizeOnGpu(norm, &on.group.state->failed, on.stream);
