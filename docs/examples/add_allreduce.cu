@@ -6,6 +6,7 @@
 #include "operators/allreduce/gpu_allreduce.h"
 
 namespace car {
+namespace {
 
 struct SecondTerm {
   const Vector* data;
@@ -26,6 +27,8 @@ struct AddTensors {
   const Vector* first;
   const Vector* second;
 };
+
+}  // namespace
 
 void AddAllreduce::queueOnGpu(const GpuCall& on) const {
   const Chunk chunk{first, sum.output.data, sum.spec.count, {sum.spec.dtype, ReduceOp::kSum, {}}};

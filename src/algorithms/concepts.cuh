@@ -20,45 +20,55 @@ struct Batch {
 /// The `Args` of a Source or an Epilogue are a kernel argument. Most need none.
 struct NoArgs {};
 
+// The linter checks a launch's concepts as host code, to which it shows no device function.
+#ifdef __clang_analyzer__
+inline constexpr bool kIsLinter = true;
+#else
+inline constexpr bool kIsLinter = false;
+#endif
+
 /// The constructors of a Source and an Epilogue run before `pdlWait`, and must touch no memory.
 template <class S>
-concept Source = requires(const S& source, const FusedTask& task, const typename S::Args& args) {
-  S(task, args);
-  // Returns the input's vector at an index, or anything if unwanted. Each thread calls it alone.
-  { source.loadIf(true, 0U) } -> std::same_as<Vector>;
-};
+concept Source =
+    kIsLinter || requires(const S& source, const FusedTask& task, const typename S::Args& args) {
+      S(task, args);
+      // Returns the input's vector at an index, or anything if unwanted. A thread calls it alone.
+      { source.loadIf(true, 0U) } -> std::same_as<Vector>;
+    };
 
 /// A Reducer turns the ranks' vectors into one. In two-shot, only a slice's owner does this.
 template <class R>
-concept Reducer = requires(const R& reducer, const Vector (&values)[2], Vector prefetched) {
-  typename R::Element;
-  // Starts the load of anything else that `reduce` needs for an index, which may be beyond the end.
-  { reducer.prefetch(0U) } -> std::same_as<Vector>;
-  // Gets each rank's value, the number of ranks, what was prefetched, and the index.
-  { reducer.reduce(values, 2, prefetched, 0U) } -> std::same_as<Vector>;
-};
+concept Reducer =
+    kIsLinter || requires(const R& reducer, const Vector (&values)[2], Vector prefetched) {
+      typename R::Element;
+      // Starts the load of anything else that `reduce` needs for an index, even one beyond the end.
+      { reducer.prefetch(0U) } -> std::same_as<Vector>;
+      // Gets each rank's value, the number of ranks, what was prefetched, and the index.
+      { reducer.reduce(values, 2, prefetched, 0U) } -> std::same_as<Vector>;
+    };
 
 template <class E>
-concept Epilogue = Reducer<E> && requires(E& epilogue, Step& step, const FusedTask& task,
-                                          const typename E::Args& args, const Batch<2>& results) {
-  E(step.group(), task, args);
-  // An elementwise epilogue does nothing in `complete`, and leaves the grid to the algorithm.
-  { E::kIsElementwise } -> std::convertible_to<bool>;
-  // A plain sum has the shortest path, on which block 0 of a push only exchanges the headers.
-  { E::kIsPlainSum } -> std::convertible_to<bool>;
-  // Says which vectors of the message, or of each slice, this thread takes.
-  { epilogue.range() } -> std::same_as<ThreadRange>;
-  // Starts the loads that all results need, such as those of a weight.
-  epilogue.loadConstants();
-  // Every rank calls this with every result, and also with indices beyond the end.
-  epilogue.storeResult(0U, Vector{});
-  // Returns a result that this thread has stored, if `complete` needs it.
-  { epilogue.reload(0U) } -> std::same_as<Vector>;
-  // Follows `storeResult` for a batch. Threads whose ranges have the same lead call it together.
-  epilogue.complete(step, results);
-  // Ends the step, and says what a failure poisons.
-  epilogue.finish(step);
-};
+concept Epilogue =
+    kIsLinter || (Reducer<E> && requires(E& epilogue, Step& step, const FusedTask& task,
+                                         const typename E::Args& args, const Batch<2>& results) {
+      E(step.group(), task, args);
+      // An elementwise epilogue does nothing in `complete`, and leaves the grid to the algorithm.
+      { E::kIsElementwise } -> std::same_as<const bool&>;
+      // A plain sum has the shortest path, on which block 0 of a push only exchanges the headers.
+      { E::kIsPlainSum } -> std::same_as<const bool&>;
+      // Says which vectors of the message, or of each slice, this thread takes.
+      { epilogue.range() } -> std::same_as<ThreadRange>;
+      // Starts the loads that all results need, such as those of a weight.
+      epilogue.loadConstants();
+      // Every rank calls this with every result, and also with indices beyond the end.
+      epilogue.storeResult(0U, Vector{});
+      // Returns a result that this thread has stored, if `complete` needs it.
+      { epilogue.reload(0U) } -> std::same_as<Vector>;
+      // Follows `storeResult` for a batch. Threads with the same lead call it together.
+      epilogue.complete(step, results);
+      // Ends the step, and says what a failure poisons.
+      epilogue.finish(step);
+    });
 
 /// A streamed kernel has the same two ends, but a whole warp calls them, for a frame at a time,
 /// since a codec's block spans several vectors. `Wire` is one of the classes in wires.cuh.
@@ -71,7 +81,7 @@ concept FrameSource = requires(S& source, uint32_t frame) {
 
 template <class E, class Wire>
 concept FrameEpilogue = requires(E& epilogue, const typename Wire::Fragment& result, Wire& sum) {
-  { epilogue.reduction() } -> std::convertible_to<Reduction>;
+  Reduction{epilogue.reduction()};
   // If it scatters, a frame's owner calls `storeSum`. Otherwise every rank calls `storeResult`.
   { epilogue.scatters() } -> std::same_as<bool>;
   epilogue.storeSum(sum, 0U);

@@ -43,10 +43,10 @@ __global__ __launch_bounds__(kThreads) void sumRowsKernel(CAR_PARAMETER RowSum t
 }  // namespace
 
 void CudaRows::sum(const RowSum& task) {
-  const int64_t threads = task.rows * divideUp<int64_t>(task.to.width, kColumns);
+  const int64_t items = task.rows * divideUp<int64_t>(task.to.width, kColumns);
   visitRowTypes(task.from.dtype, task.to.dtype, [&]<class From, class To>(From, To) {
     launch<sumRowsKernel<From, To>>(
-        Launch::covering(threads, kThreads, kThreads, stream_, kMostBlocks), task);
+        Launch::covering(items, kThreads, kThreads, stream_, kMostBlocks), task);
   });
 }
 

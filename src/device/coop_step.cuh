@@ -12,10 +12,10 @@ namespace car {
 /// Whole warps of one block. A cooperative_groups::thread_block_tile of 32 or more threads fits.
 template <class T>
 concept CooperativeGroup = requires(const T& coop) {
-  { coop.thread_rank() } -> std::convertible_to<uint32_t>;
-  { coop.num_threads() } -> std::convertible_to<uint32_t>;
+  { coop.thread_rank() } -> std::integral;
+  { coop.num_threads() } -> std::integral;
   coop.sync();
-  { coop.all(1) } -> std::convertible_to<bool>;
+  { coop.all(1) } -> std::integral;
 };
 
 /// Consecutive warps of a one-dimensional block. They meet at a named barrier, from 1 to 15.

@@ -12,7 +12,7 @@ std::vector<ListedKernel>& listed() {
 
 }  // namespace
 
-bool listKernel(const ListedKernel& kernel) {
+bool listKernel(const ListedKernel& kernel) noexcept {
   listed().push_back(kernel);
   return true;
 }

@@ -17,7 +17,7 @@ struct ListedKernel {
 };
 
 /// Adds a kernel to the list, without touching CUDA. It returns true, to initialize a constant.
-bool listKernel(const ListedKernel& kernel);
+bool listKernel(const ListedKernel& kernel) noexcept;
 
 /// Loads the listed kernels of one capacity. Returns whether all were compiled for an architecture
 /// that has dependent launch: older code lacks the wait for the kernel ahead.

@@ -40,10 +40,11 @@ __global__ void coopKernel(CAR_PARAMETER Group group, Signature signature, const
                            Vector* output, bool inTile) {
   const auto tile =
       cooperative_groups::tiled_partition<kWarp>(cooperative_groups::this_thread_block());
+  const uint32_t warp = threadIdx.x / kWarp;
   pdlWait();
-  if (inTile && tile.meta_group_rank() == 2) {
+  if (inTile && warp == 2) {
     sumOverRanks(group, tile, signature, input, output);
-  } else if (!inTile && tile.meta_group_rank() > 0) {
+  } else if (!inTile && warp > 0) {
     sumOverRanks(group, WarpSpan{1, 2, 1}, signature, input, output);
   }
 }

@@ -101,6 +101,7 @@ class StagedMove {
 
   void move() {
     std::vector<Piece> incoming;
+    incoming.reserve(call_.received.size());
     for (const Layout& part : call_.received) {
       incoming.push_back({coded_ ? nullptr : inPlace(part), bytesOf(part)});
     }
@@ -114,7 +115,7 @@ class StagedMove {
   // `make(where)` writes this round's chunk of `part`, densely.
   template <class Make>
   void fill(const Layout& part, const Make& make) {
-    std::byte* place = inPlace(part);
+    auto* place = inPlace(part);
     make(place != nullptr ? place : steps_.scratch.data);
     if (place == nullptr && countOf(part) > 0) {
       steps_.compute.unpack(steps_.scratch.data, part, begin_, countOf(part));
