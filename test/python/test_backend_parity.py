@@ -266,7 +266,7 @@ def check(found, expected, label):
 def test_random_calls(ctx, hosts):
     """On two hosts, every CPU call takes the fallback."""
     host = {"MYLIB_HOST_ID": f"host-{ctx.rank % hosts}"} if ctx.device.type == "cpu" else {}
-    accepted = set()
+    accepted, faults = set(), []
     with mock.patch.dict(os.environ, host), group_of("car") as ours, group_of("gloo") as gloo:
         for seed in range(hosts * CALLS, (hosts + 1) * CALLS):
             draw = Draw(ctx, seed)
@@ -275,10 +275,14 @@ def test_random_calls(ctx, hosts):
             async_op = draw.choose.random() < 0.5
             case = function(draw)
             label = f"{function.__name__}, seed {seed}: {draw.op} {draw.dtype} {draw.shape}"
-            check(outcome(case, ours, ctx.device, layout, async_op), case.expected, label)
+            try:
+                check(outcome(case, ours, ctx.device, layout, async_op), case.expected, label)
+            except AssertionError as fault:
+                faults.append(str(fault))
             if case.suits_gloo:
                 theirs = outcome(case, gloo, "cpu")
                 if not isinstance(theirs, Exception):
                     check(theirs, case.expected, f"gloo's {label}")
                     accepted.add(function)
+    assert not faults, "\n".join(faults)
     assert accepted >= set(FUNCTIONS) - {all_to_all}  # Older gloo has none.

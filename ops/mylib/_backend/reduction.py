@@ -28,7 +28,11 @@ class Reduction:
     """Why there is no such reduction, if there is none."""
 
     def scaled(self, tensor: Tensor) -> Tensor:
-        return tensor if self.factor is None else (tensor * self.factor).to(tensor.dtype)
+        if self.factor is None:
+            return tensor
+        # Torch cannot multiply FP8 on a GPU.
+        wide = tensor.float() if tensor.itemsize == 1 else tensor
+        return (wide * self.factor).to(tensor.dtype)
 
 
 def reductions(codec: str) -> Callable[[Any, Tensor], Reduction]:
