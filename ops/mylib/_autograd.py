@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib import _torch_private
+from mylib import _torch_private, _torch_shortcut
 from mylib._native import public
 
 _library = torch.library.Library("mylib", "FRAGMENT")
@@ -106,3 +106,5 @@ def _allreduce(keys: Any, input: Tensor, bias: Tensor | None = None, **options: 
 
 _library.impl("car_allreduce", _allreduce, "Autograd", with_keyset=True)
 register_in_place(public.car_allreduce_.default, public.car_allreduce.default)
+_torch_shortcut.install(public.car_allreduce)
+_torch_shortcut.install(public.car_allreduce_, in_place=True)

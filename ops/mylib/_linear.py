@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib import _autograd, _compile
+from mylib import _autograd, _compile, _torch_shortcut
 from mylib._native import public
 
 
@@ -73,3 +73,4 @@ def _arguments(
 
 _compile.register_collective("linear", _shapes)
 _autograd.register(public.car_linear.default, Differentiated, _arguments)
+_torch_shortcut.install(public.car_linear)

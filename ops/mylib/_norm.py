@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib import _autograd, _compile
+from mylib import _autograd, _compile, _torch_shortcut
 from mylib._native import public
 
 
@@ -108,3 +108,5 @@ _autograd.register(public.car_allreduce_rmsnorm.default, _Norm, _norm_arguments)
 _autograd.register(
     public.car_allreduce_rmsnorm_fp8.default, _autograd.WithoutGradient, _fp8_arguments
 )
+_torch_shortcut.install(public.car_allreduce_rmsnorm)
+_torch_shortcut.install(public.car_allreduce_rmsnorm_fp8)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mylib.testing import on_ranks
 from reference import allreduce, allreduce_, assert_same_bits, inputs, random, reduce
@@ -63,3 +65,59 @@ def test_in_place_bumps_the_version_in_every_mode(ctx):
     allreduce_(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         saved.sum().backward()
+
+
+@on_ranks(2)
+def test_a_tensor_that_is_passed_by_keyword_gets_its_gradient(ctx):
+    x = torch.ones(3, device=ctx.device)
+    bias = torch.ones(3, device=ctx.device, requires_grad=True)
+    allreduce(x, bias=bias).sum().backward()
+    assert bias.grad.tolist() == [1, 1, 1]
+    allreduce_(input=x)
+    assert (x.tolist(), x._version) == ([2, 2, 2], 1)
+
+
+@on_ranks(2)
+def test_modes_and_the_profiler_see_a_call_that_records_no_gradient(ctx):
+    x = torch.ones(3, device=ctx.device)
+    scale = torch.tensor(3.0, device=ctx.device, requires_grad=True)
+    seen = []
+
+    class Scaling(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {})) * scale
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with Scaling():
+        y = allreduce(x)
+    y.sum().backward()
+    assert scale.grad.item() == 6
+
+    with Watching():
+        allreduce(x)
+    assert seen == [allreduce.default]
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        allreduce(x)
+    assert [event.name for event in profile.events()].count("mylib::car_allreduce") == 1
+
+
+@on_ranks(2)
+def test_gradients_are_recorded_again_after_a_refused_call(ctx):
+    x = torch.ones(3, device=ctx.device)
+    for call in (allreduce, allreduce_):
+        with pytest.raises(ValueError, match="op"):
+            call(x, op="product")
+    assert x._version == 0
+    assert (x.requires_grad_() * 2).requires_grad
+
+
+@on_ranks(2)
+def test_torchscript_takes_the_operator(ctx):
+    source = "def twice(x):\n    return torch.ops.mylib.car_allreduce(x) * 2\n"
+    twice = torch.jit.CompilationUnit(source).twice
+    assert twice(torch.ones(3, device=ctx.device)).tolist() == [4, 4, 4]
