@@ -78,14 +78,17 @@ void open(StableIValue* stack) {
   const auto worldSize = static_cast<int>(unboxInteger(stack[3]));
   const Text deviceType(stack[4]);
   const Text transport(stack[9]);
-  const auto tuningTexts = unboxList<Text>(stack[10]);
-  const auto tuningNumbers = unboxList<int64_t>(stack[11]);
+  const auto tuningTexts = unboxList<Text>(stack[11]);
+  const auto tuningNumbers = unboxList<int64_t>(stack[12]);
   car::Options options{.timeout = std::chrono::duration<double>(std::bit_cast<double>(stack[6])),
                        .deterministic = boolean(stack[8]),
                        .loadNccl = false,
                        .interrupted = pythonWasInterrupted};
   if (unboxInteger(stack[7]) >= 0) {
     options.maxBytes = unboxInteger(stack[7]);
+  }
+  if (unboxInteger(stack[10]) >= 0) {
+    options.maxBlocks = static_cast<int>(unboxInteger(stack[10]));
   }
   try {
     options.device = {parseDeviceType(deviceType.view()), static_cast<int>(unboxInteger(stack[5]))};
@@ -205,7 +208,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
   library.def(
       "open(int store_set, int store_get, int rank, int world_size, str device_type, "
       "int device_index, float timeout, int max_bytes, bool deterministic, str transport, "
-      "str[] tuning_texts, int[] tuning_numbers) -> int");
+      "int max_blocks, str[] tuning_texts, int[] tuning_numbers) -> int");
   library.def("decline(int store_set, int store_get, int rank, str reason) -> ()");
   library.def("bind(int handle, str name) -> ()");
   library.def(

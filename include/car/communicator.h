@@ -19,7 +19,8 @@
 
 namespace car {
 
-/// `device.type`, `maxBytes`, `deterministic` and `transport` must be the same on all ranks.
+/// `device.type`, `maxBytes`, `deterministic`, `transport` and `maxBlocks` must be the same on all
+/// ranks.
 struct Options {
   Device device{};
   /// A wait for a peer fails after this time.
@@ -40,6 +41,9 @@ struct Options {
   std::function<std::shared_ptr<void>(size_t bytes, Stream stream)> borrow{};
   /// All ranks follow the first of rank 0's tunings that is for their hardware.
   std::vector<Tuning> tunings{};
+  /// A kernel that waits for peers has at most this many blocks, and so holds at most this many
+  /// multiprocessors. That goes for NCCL's kernels too.
+  std::optional<int> maxBlocks{};
 };
 
 struct Plan {
@@ -163,6 +167,10 @@ class Communicator {
   /// Collective, with the same size on all ranks. Returns memory that peers read in place, which is
   /// valid for as long as the pointer lives.
   std::shared_ptr<void> allocate(size_t bytes);
+
+  /// Does what `allocate` does, for an allocator to hand out in parts. A CUDA graph never keeps this
+  /// memory alive, which makes its replays faster. The caller must, for as long as it replays.
+  std::shared_ptr<void> allocatePool(size_t bytes);
 
   /// Says that this rank skips a call that its peers may make, so that its next call cannot pair
   /// with that one. `allreduce` does so itself when it refuses an argument.

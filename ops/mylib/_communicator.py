@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from mylib import _memory_pool
 from mylib._native import private
 
 
@@ -110,6 +111,14 @@ class Communicator:
         memory = private.allocate(self._handle, model.nbytes)
         tensor = torch.empty(0, dtype=dtype, device=self._device)
         return tensor.set_(memory.untyped_storage(), 0, model.shape, model.stride())
+
+    def memory_pool(self, nbytes: int) -> torch.cuda.MemPool:
+        """Collective. A pool of at least `nbytes`, whose tensors peers read in place.
+
+        Allocating from it is local: use `torch.cuda.use_mem_pool(pool)`, or capture a graph with
+        `torch.cuda.graph(graph, pool=pool.id)`. When it is full, torch raises OutOfMemoryError.
+        """
+        return _memory_pool.make(self._handle, self._device, nbytes)
 
     def check(self, wait: bool = True) -> None:
         """Raises any failure. With `wait`, first waits for queued calls and the current stream."""

@@ -42,6 +42,7 @@ def init(
     rank: int | None = None,
     world_size: int | None = None,
     tuning: str | os.PathLike[str] | _tuning.Tuning | None = None,
+    max_blocks: int | None = None,
 ) -> Communicator:
     """Collective: sets up a communicator, once for each group and device type.
 
@@ -58,12 +59,15 @@ def init(
         store, rank, world_size: Set-up over a bare store, with no process group.
         tuning: A file of `python -m mylib tune`, or "" for none. Rank 0 reads it for all. Default:
             MYLIB_TUNING, else ~/.config/mylib/tuning.json if there is one.
+        max_blocks: The most multiprocessors that a call holds while it exchanges data, as NCCL's
+            max_ctas. Default: up to 64, and NCCL's own choice on its route.
     """
     if store is None:
         member = _of_group(group, rank, world_size)
     else:
         member = _of_store(group, store, rank, world_size, name)
-    return _set_up(member, name, device, tuning, timeout, max_bytes, deterministic, transport)
+    settings = timeout, max_bytes, deterministic, transport, max_blocks
+    return _set_up(member, name, device, tuning, *settings)
 
 
 def init_on_own_store(
@@ -82,12 +86,13 @@ def _set_up(
     max_bytes: Any = None,
     deterministic: Any = False,
     transport: Any = "auto",
+    max_blocks: Any = None,
 ) -> Communicator:
     try:
         place = _device(device)
         tunings = _tunings(tuning, place) if member.rank == 0 else []
         settings = (
-            *settings_of(timeout, max_bytes, deterministic, transport),
+            *settings_of(timeout, max_bytes, deterministic, transport, max_blocks),
             *_tuning.flattened(tunings),
         )
         keys = _reserve(member, name, place.type)
@@ -122,14 +127,15 @@ def _set_up(
 
 
 def settings_of(
-    timeout: Any, max_bytes: Any, deterministic: Any, transport: Any
-) -> tuple[float, int, bool, str]:
+    timeout: Any, max_bytes: Any, deterministic: Any, transport: Any, max_blocks: Any
+) -> tuple[float, int, bool, str, int]:
     """Checks them, and gives them as the library takes them."""
     return (
         _seconds(timeout),
         -1 if max_bytes is None else min(_whole("max_bytes", max_bytes, 0), 2**63 - 1),
         _of_type("deterministic", deterministic, bool),
         _of_type("transport", transport, str),
+        -1 if max_blocks is None else min(_whole("max_blocks", max_blocks, 1), 2**31 - 1),
     )
 
 

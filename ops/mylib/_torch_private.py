@@ -38,6 +38,11 @@ def hold_gpu(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def cuda_allocator(allocate: int, free: int) -> Any:
+    """Returns an allocator for `torch.cuda.MemPool`, from the addresses of two C functions."""
+    return torch._C._cuda_customAllocator(allocate, free)
+
+
 def store_of(group: dist.ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
 

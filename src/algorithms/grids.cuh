@@ -29,7 +29,7 @@ inline Launch packedLaunch(Group group, uint32_t wanted, Stream stream) {
 /// A push gives block 0 only the headers, if the other blocks have a thread for every vector.
 inline uint32_t headerBlocksFor(const Group& group, uint32_t vectors,
                                 uint32_t threads = kMaxThreads) {
-  return vectors <= (group.maxBlocks - 1) * threads ? 1 : 0;
+  return group.maxBlocks > 1 && vectors <= (group.maxBlocks - 1) * threads ? 1 : 0;
 }
 
 }  // namespace car

@@ -19,7 +19,8 @@ Settings settingsOf(const Options& options, int worldSize) {
           {"the device type", concat(name(options.device.type))},
           {"max_bytes", options.maxBytes ? concat(*options.maxBytes) : "the default"},
           {"deterministic", options.deterministic ? "true" : "false"},
-          {"transport", concat(name(options.transport))}};
+          {"transport", concat(name(options.transport))},
+          {"max_blocks", options.maxBlocks ? concat(*options.maxBlocks) : "the default"}};
 }
 
 bool wantsChecks() {
@@ -60,7 +61,8 @@ Agreement agree(Bootstrap& bootstrap, const Options& options) {
   Agreement agreement{.topology = {.worldSize = bootstrap.worldSize(),
                                    .device = options.device.type,
                                    .deterministic = options.deterministic,
-                                   .maxBytes = options.maxBytes},
+                                   .maxBytes = options.maxBytes,
+                                   .maxBlocks = options.maxBlocks},
                       .transport = options.transport,
                       .neighbours = nullptr};
   if (const auto peer = dissenter()) {

@@ -146,7 +146,11 @@ Stats Communicator::stats() const {
 }
 
 std::shared_ptr<void> Communicator::allocate(size_t bytes) {
-  return impl_->allocate(bytes);
+  return impl_->allocate(bytes, HeldByGraphs::kYes);
+}
+
+std::shared_ptr<void> Communicator::allocatePool(size_t bytes) {
+  return impl_->allocate(bytes, HeldByGraphs::kNo);
 }
 
 void Communicator::refuse(Stream stream) noexcept {

@@ -43,11 +43,11 @@ class CpuEngine final : public Engine {
                    refusals_});
   }
 
-  Mapping allocate(size_t bytes) override {
+  Mapping allocate(size_t bytes, HeldByGraphs held) override {
     announce(signatureOf(DigestedSpec{.kind = Operator::kAllocate}));
     exchange_.meet();
     HostMemory memory;
-    return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes, refusals_);
+    return neighbours_->userHeaps.allocate(neighbours_->mesh, memory, bytes, refusals_, held);
   }
 
   void setRefusals(uint64_t count, Stream /*stream*/) override { refusals_ = count; }

@@ -9,6 +9,23 @@
 namespace car {
 namespace {
 
+// A smaller call has too few blocks to keep other work off the GPU.
+constexpr size_t kLeastBackgroundBytes = 128 * kKiB;
+
+// An eager call on a stream of its own may have work beside it. A capture always has such a stream,
+// so there only a raised priority is taken as the sign of that.
+bool waitsInBackground(const CallPlan& call, Stream stream, bool capturing) {
+  if (call.bytes < kLeastBackgroundBytes || stream == nullptr) {
+    return false;
+  }
+  if (!capturing) {
+    return stream != cudaStreamLegacy && stream != cudaStreamPerThread;
+  }
+  int priority = 0;
+  checkCuda(cudaStreamGetPriority(stream, &priority), "asking for a stream's priority");
+  return priority < 0;
+}
+
 class CudaEngine final : public Engine, public std::enable_shared_from_this<CudaEngine> {
  public:
   CudaEngine(Bootstrap& bootstrap, Agreement agreement, const std::optional<Hosts>& hosts,
@@ -38,8 +55,10 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
       throw std::invalid_argument(call.whyNotCaptured);
     }
     const bool capturing = order_.enter(stream);
-    if (capturing && order_.isNewCapture()) {
-      order_.retain(shared_from_this());
+    if (capturing && call.outlivesWorkspace) {
+      resources_.keepStateForever();
+    } else if (capturing) {
+      order_.retainOnce(shared_from_this());
     }
     const auto leave = [&] {
       if (capturing) {
@@ -49,7 +68,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     const auto retain = [this](std::shared_ptr<void> kept) { order_.retain(std::move(kept)); };
     try {
       call.queueOnGpu({resources_, resources_.group, memoryOn(stream), retain, call.signature,
-                       call.route, stream, capturing});
+                       call.route, stream, capturing, waitsInBackground(call, stream, capturing)});
     } catch (const std::invalid_argument&) {
       // The capture goes on, and its next call may wait for this one.
       leave();
@@ -58,7 +77,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     leave();
   }
 
-  Mapping allocate(size_t bytes) override {
+  Mapping allocate(size_t bytes, HeldByGraphs held) override {
     const GpuScope scope(resources_.gpu);
     const BesideCapture besideCapture;
     if (resources_.group.heaps[0] == nullptr || resources_.group.heapsOnHost) {
@@ -66,7 +85,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     }
     PeerMemory memory(resources_.gpu);
     return resources_.neighbours->userHeaps.allocate(resources_.neighbours->mesh, memory, bytes,
-                                                     refusals_);
+                                                     refusals_, held);
   }
 
   void setRefusals(uint64_t count, Stream stream) override {

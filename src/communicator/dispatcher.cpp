@@ -25,6 +25,9 @@ void checkOptions(const Options& options) {
   if (!(options.timeout.count() > 0)) {
     refuse("timeout must be positive, not ", options.timeout.count(), " s");
   }
+  if (options.maxBlocks.value_or(1) < 1) {
+    refuse("max_blocks must be at least 1, not ", options.maxBlocks.value_or(1));
+  }
   if (options.device.type == DeviceType::kCpu && options.transport != Transport::kAuto) {
     refuse("transport '", name(options.transport), "' is for GPUs; on the CPU use 'auto'");
   }
@@ -205,10 +208,10 @@ Stats Dispatcher::stats() const {
           topology_.ranksOnHost > 0 ? std::optional(on(Route::kHierarchical)) : std::nullopt};
 }
 
-Mapping Dispatcher::allocate(size_t bytes) {
+Mapping Dispatcher::allocate(size_t bytes, HeldByGraphs held) {
   const EngineLock lock(*this);
   const auto engine = lock.engine();
-  return failOnError(*engine, [&] { return engine->allocate(bytes); });
+  return failOnError(*engine, [&] { return engine->allocate(bytes, held); });
 }
 
 void Dispatcher::refuse(std::optional<int> dst, std::optional<int> src, Stream stream) noexcept {

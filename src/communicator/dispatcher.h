@@ -43,7 +43,7 @@ class Dispatcher {
   bool isForkedCopy() const { return generation_ != forkGeneration(); }
 
   Stats stats() const;
-  Mapping allocate(size_t bytes);
+  Mapping allocate(size_t bytes, HeldByGraphs held);
   void refuse(std::optional<int> dst, std::optional<int> src, Stream stream) noexcept;
   void check(bool wait, Stream stream);
   void cancel() noexcept;

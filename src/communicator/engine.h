@@ -28,7 +28,7 @@ class Engine {
   virtual size_t workspaceBytes() const = 0;
 
   virtual void run(const PlannedCall& call, Stream stream) = 0;
-  virtual Mapping allocate(size_t bytes) = 0;
+  virtual Mapping allocate(size_t bytes, HeldByGraphs held) = 0;
 
   /// Sets how many calls this rank has had refused. Later calls fail unless all ranks agree on it.
   virtual void setRefusals(uint64_t count, Stream stream) = 0;

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdlib>
+#include <mutex>
 
 #include "exchange/control_kernels.h"
 #include "format/text.h"
@@ -63,8 +64,10 @@ void GpuSetup::connectHosts(Bootstrap& bootstrap, const Hosts& place) {
   try {
     bootstrap.together([&] {
       try {
-        made = std::make_shared<GpuSetup>(
-            host, agree(host, {.device = {DeviceType::kCuda, gpu.index}}), gpu, Nccl::kNone);
+        made = std::make_shared<GpuSetup>(host,
+                                          agree(host, {.device = {DeviceType::kCuda, gpu.index},
+                                                       .maxBlocks = topology.maxBlocks}),
+                                          gpu, Nccl::kNone);
       } catch (const std::exception& error) {
         host.abandon(error.what());
         throw;
@@ -101,6 +104,15 @@ void GpuSetup::close() const {
   }
 }
 
+void GpuSetup::keepStateForever() {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<Mapping>;
+  if (state_) {
+    const std::scoped_lock lock(mutex);
+    kept->push_back(std::move(state_));
+  }
+}
+
 void GpuSetup::synchronize() const {
   checkCuda(cudaStreamSynchronize(stream_.get()), "preparing GPU memory");
 }
@@ -131,11 +143,12 @@ void GpuSetup::makeLocalMemory(bool checkCalls) {
   const size_t checksumBytes = group.worldSize * sizeof(IndexChecksum);
   const size_t channelCount = 2 * static_cast<size_t>(group.worldSize);
   const size_t clearedBytes = checksumBytes + (channelCount * sizeof(ChannelCounts));
-  workspaceBytes =
-      sizeof(State) + kBufferBytes + clearedBytes + (group.worldSize * sizeof(CallRecord));
-  local_ = allocateOnGpu(gpu, workspaceBytes);
-  fill(local_.get(), 0, sizeof(State));
-  group.state = reinterpret_cast<State*>(local_.get());
+  const size_t localBytes = kBufferBytes + clearedBytes + (group.worldSize * sizeof(CallRecord));
+  workspaceBytes = sizeof(State) + localBytes;
+  local_ = allocateOnGpu(gpu, localBytes);
+  state_ = allocateOnGpu(gpu, sizeof(State));
+  fill(state_.get(), 0, sizeof(State));
+  group.state = reinterpret_cast<State*>(state_.get());
   if constexpr (kHasHooks) {
     State start{};
     std::ranges::fill(start.steps, hooks.steps);
@@ -144,7 +157,7 @@ void GpuSetup::makeLocalMemory(bool checkCalls) {
               "setting the hooks");
     synchronize();
   }
-  std::byte* buffers = local_.get() + sizeof(State);
+  std::byte* buffers = local_.get();
   scratch = Scratch::in(buffers, kChunkBytes);
   inbox = {buffers + (Scratch::kBuffers * kChunkBytes), kChunkBytes};
   group.toSelf = inbox.data;
@@ -173,7 +186,8 @@ void GpuSetup::surveyGpus(Bootstrap& bootstrap) {
     blocks = std::min(blocks, theirs.get<int>());
     topology.peersOverPcie |= theirs.get<bool>();
   }
-  group.maxBlocks = std::clamp(blocks, 2, kMaxBlocks);
+  group.maxBlocks =
+      std::min(std::clamp(blocks, 2, kMaxBlocks), topology.maxBlocks.value_or(kMaxBlocks));
 }
 
 std::string GpuSetup::hardware() const {
@@ -216,7 +230,7 @@ std::string GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
     heap_ = makeHeap(neighbours->mesh, memory, bytes, [&](const Mapping& own) {
       preloadKernels(kForGroupsWithHeaps);
       preloadKernels(static_cast<int>(std::bit_ceil<unsigned>(group.worldSize)));
-      fill(own.get(), 0, sizeof(Control));
+      fill(own.get(), 0, HeapMap::kStaging);
       fill(own.get() + HeapMap::kChecksums, 0xff, bytes - HeapMap::kChecksums);
     });
     group.setHeaps([&](int rank) { return heap_.parts[rank].get(); });
@@ -256,7 +270,7 @@ void GpuSetup::connectNccl(Bootstrap& bootstrap, Nccl wanted) {
     if (wanted == Nccl::kNone) {
       throw Unavailable("it is not wanted");
     }
-    nccl = std::make_unique<NcclLink>(bootstrap, wanted == Nccl::kLoad);
+    nccl = std::make_unique<NcclLink>(bootstrap, wanted == Nccl::kLoad, topology.maxBlocks);
     // Connecting takes time and memory, so it is done early only where it may fail.
     const auto doubts = bootstrap.allGather(NcclLink::mayLackSharedMemory() ? "yes" : "");
     if (topology.hasHeaps() && std::ranges::count(doubts, "yes") > 0) {

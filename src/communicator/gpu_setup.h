@@ -23,6 +23,9 @@ class GpuSetup : public GpuResources {
   /// Calls `stop`, shows the peers that this rank has left, and fails later replays.
   void close() const;
 
+  /// Never frees the State, so that a graph can be replayed at any time without holding it.
+  void keepStateForever();
+
   /// Runs the kernels that `queue` launches, whatever else is queued or being captured.
   void runNow(const std::function<void(Stream)>& queue) const;
 
@@ -47,6 +50,8 @@ class GpuSetup : public GpuResources {
   std::string gpuName_;
   bool sharesGpus_ = false;
   std::shared_ptr<CUstream_st> stream_;
+  /// This is null once the State is kept forever.
+  Mapping state_;
   Mapping local_;
   Mapping pinned_;
   Heap heap_;

@@ -33,8 +33,9 @@ bool StreamOrder::enter(cudaStream_t stream) {
     throwCuda(cudaErrorStreamCaptureInvalidated, "capturing a call");
   }
   if (status == cudaStreamCaptureStatusActive) {
-    newCapture_ = capturedStream_ == nullptr || id != captureId_;
-    if (!newCapture_ && stream != capturedStream_) {
+    if (capturedStream_ == nullptr || id != captureId_) {
+      hasRetained_ = false;
+    } else if (stream != capturedStream_) {
       checkCuda(cudaStreamWaitEvent(stream, afterCaptured_.get()), "ordering captured calls");
     }
     captureId_ = id;
@@ -61,6 +62,13 @@ void StreamOrder::retain(std::shared_ptr<void> resource) const {
             "tying memory to a graph");
   checkCuda(cudaGraphRetainUserObject(graph_, object, 1, cudaGraphUserObjectMove),
             "tying memory to a graph");
+}
+
+void StreamOrder::retainOnce(std::shared_ptr<void> resource) {
+  if (!hasRetained_) {
+    retain(std::move(resource));
+    hasRetained_ = true;
+  }
 }
 
 bool StreamOrder::isIdle(cudaStream_t stream) {

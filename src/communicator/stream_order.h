@@ -17,10 +17,11 @@ class StreamOrder {
   void leaveCapture(cudaStream_t stream);
 
   /// Keeps `resource` for as long as the graph that is being captured, or any copy of it, exists.
+  /// CUDA charges some microseconds for that in every replay.
   void retain(std::shared_ptr<void> resource) const;
 
-  /// Whether the last `enter` was the first of its capture.
-  bool isNewCapture() const { return newCapture_; }
+  /// Does what `retain` does, only the first time that it is called in a capture.
+  void retainOnce(std::shared_ptr<void> resource);
 
   /// Whether the eager calls so far, and `stream`, are done.
   bool isIdle(cudaStream_t stream);
@@ -35,7 +36,7 @@ class StreamOrder {
   cudaStream_t capturedStream_ = nullptr;
   cudaGraph_t graph_ = nullptr;
   unsigned long long captureId_ = 0;
-  bool newCapture_ = false;
+  bool hasRetained_ = false;
 };
 
 }  // namespace car

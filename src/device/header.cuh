@@ -124,6 +124,12 @@ class HeaderExchange {
     return Payload::fromBits(theirs.payload());
   }
 
+  /// Whether the header of this thread's peer is there. This neither waits for it nor compares it.
+  __device__ bool hasArrived() const {
+    return TaggedHeader::load(placeIn(ownControl(step_.group()), step_.thread()))
+        .has(step_.number());
+  }
+
   __device__ Payload exchange(Payload payload = {}) const {
     send(payload);
     return receive();

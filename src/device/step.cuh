@@ -110,12 +110,6 @@ class ThreadStep {
     ok_ = failedAndRefusals.low == 0;
   }
 
-  __device__ static uint64_t nanoseconds() {
-    uint64_t now;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    return now;
-  }
-
   // This loops because __nanosleep may return at once.
   __device__ static void pause(uint64_t milliseconds) {
     for (const uint64_t end = nanoseconds() + (milliseconds * 1'000'000); nanoseconds() < end;) {

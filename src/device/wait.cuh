@@ -18,6 +18,12 @@ __device__ inline Vector* areaIn(std::byte* heap, size_t offset) {
   return reinterpret_cast<Vector*>(heap + offset);
 }
 
+__device__ inline uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+  return now;
+}
+
 __device__ inline bool hasHeaps(const Group& group) {
   return group.heaps[0] != nullptr;
 }
@@ -128,6 +134,41 @@ __device__ __noinline__ inline bool isAborted(const Group& group, uint64_t step)
   return stoppedBy != 0;
 }
 
+/// The parts of the Status that a wait needs.
+struct StatusView {
+  uint32_t ticks;
+  uint8_t gone;
+  /// This is false while another thread is reading the Status, and once the step has failed.
+  bool isCurrent;
+};
+
+/// Reads of the host's page queue up, and a grid in which all threads read it would notice a late
+/// peer's data hundreds of microseconds late. So one thread looks for aborts and reads the page
+/// once in a millisecond, and the others use its copy.
+__device__ inline StatusView viewStatus(const Group& group, uint64_t step) {
+  constexpr uint64_t kInterval = 1'000'000;
+  StatusCache& cache = group.state->cachedStatus;
+  const uint64_t claimedAt = loadRelaxed(&cache.claimedAt);
+  const uint64_t readAt = loadAcquire(&cache.readAt);
+  const uint64_t now = nanoseconds();
+  const auto unpacked = [](uint64_t value, bool isCurrent) {
+    return StatusView{static_cast<uint32_t>(value >> 8), static_cast<uint8_t>(value), isCurrent};
+  };
+  if (now - claimedAt < kInterval ||
+      atomicCAS(reinterpret_cast<unsigned long long*>(&cache.claimedAt), claimedAt, now) !=
+          claimedAt) {
+    return unpacked(loadAcquire(&cache.value), now - readAt < 2 * kInterval);
+  }
+  const uint64_t ticks = loadRelaxed(&group.status->ticks);
+  if (isAborted(group, step)) {
+    return {};
+  }
+  const uint64_t value = ticks << 8 | static_cast<uint8_t>(loadAcquire(&group.status->gone));
+  storeRelease(&cache.value, value);
+  storeRelease(&cache.readAt, now);
+  return unpacked(value, true);
+}
+
 /// What one wait remembers between its deadline checks.
 struct WaitState {
   /// This is the tick of the first deadline check, or the tick after. It is 0 before that check.
@@ -145,13 +186,15 @@ inline constexpr int kGraceTicks = 100;
 
 __device__ __noinline__ inline WaitState checkDeadline(const Group& group, uint64_t step,
                                                        int awaited, WaitState wait) {
-  const auto now = static_cast<uint32_t>(loadRelaxed(&group.status->ticks));
+  const StatusView status = viewStatus(group, step);
+  wait.over = loadRelaxed(&group.state->failed) == State::kReported;
+  if (wait.over || !status.isCurrent) {
+    return wait;
+  }
+  const uint32_t now = status.ticks;
   wait.since = wait.since != 0 ? wait.since : now | 1U;
   wait.wholeAt = wait.gone != 0 ? wait.wholeAt : static_cast<uint16_t>(now);
   wait.over = true;
-  if (isAborted(group, step)) {
-    return wait;
-  }
   const int waited = max(static_cast<int>(now - wait.since), 0);
   const bool named = awaited != kSomePeer;
   const bool late = waited - (named ? 0 : kGraceTicks) > static_cast<int>(group.timeoutTicks);
@@ -162,7 +205,7 @@ __device__ __noinline__ inline WaitState checkDeadline(const Group& group, uint6
   } else if (late) {
     blame(group, step, Cause::kTimeout, awaited, group.timeoutMs);
   } else {
-    wait.gone = static_cast<uint8_t>(loadAcquire(&group.status->gone));
+    wait.gone = status.gone;
     wait.over = false;
   }
   return wait;

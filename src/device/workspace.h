@@ -55,6 +55,8 @@ struct alignas(4096) Control {
   RoundFlags rounds[kMaxBlocks];
   Failure aborts[kMaxPeers];
   uint64_t probes[kMaxPeers];
+  /// These are the last steps before which the peers have waited with one block.
+  uint64_t arrivals[kMaxPeers];
   /// An envelope has a peer's call. The indices are the message's parity and the peer's side of it.
   Header envelopes[2][2][kMaxPeers];
 };
@@ -74,8 +76,18 @@ struct RowPartials {
   Entry entries[2][kRows][kMaxBlocks * kMaxThreads / 32];
 };
 
-/// The part of the protocol's state that is in this rank's own memory.
-struct alignas(4096) State {
+/// What a waiting thread last read from the Status, for the others. Times are the GPU's, in ns.
+struct StatusCache {
+  /// A thread takes on the next read by advancing this time.
+  uint64_t claimedAt;
+  /// This time is written after `value`.
+  uint64_t readAt;
+  uint64_t value;
+};
+
+/// The part of the protocol's state that is in this rank's own memory. A CUDA graph may outlive the
+/// rest of the workspace, but its kernels still find here that the communicator is closed.
+struct alignas(128) State {
   /// `failed` is 0 or one of these. With kClosed, a step under way has yet to tell its peers.
   static constexpr uint64_t kReported = 1;
   static constexpr uint64_t kClosed = 2;
@@ -96,16 +108,18 @@ struct alignas(4096) State {
   /// Without heaps, this counts the messages that this rank has sent, less those it has received.
   uint64_t messageBalance;
   Hooks hooks;
+  StatusCache cachedStatus;
+  uint32_t finishedBlocks;
   /// If the heaps are on the host, block 0 copies the latest headers here for the other blocks.
   alignas(128) Header relayed[kMaxPeers];
-  RowPartials rowPartials;
-  uint32_t finishedBlocks;
 };
 
 /// Byte offsets in a rank's heap, after its Control.
 struct HeapMap {
+  /// Only this rank uses its RowPartials.
+  static constexpr size_t kRowPartials = sizeof(Control);
   /// The staging area holds a copy of this rank's input, which peers read.
-  static constexpr size_t kStaging = sizeof(Control);
+  static constexpr size_t kStaging = kRowPartials + sizeof(RowPartials);
   /// The result area holds the slice that this rank has reduced, which peers read.
   static constexpr size_t kResult = kStaging + kChunkBytes;
   /// A GEMM writes its products here, and peers read them in place. Unlike the staging area, this

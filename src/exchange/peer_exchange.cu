@@ -70,7 +70,24 @@ __global__ void meetKernel(CAR_PARAMETER Group group, Signature signature) {
   step.finish();
 }
 
+// This kernel takes no step, so a rank may queue it whether or not its peers do. A peer that does
+// not is heard from through its header of the coming step.
+__global__ void awaitPeersKernel(CAR_PARAMETER Group group) {
+  Step step(group);
+  if (const int peer = step.thread(); step.isPeer(peer) && step.ok()) {
+    storeRelaxed(&controlOf(group, peer).arrivals[group.rank], step.number());
+    const HeaderExchange headers(step, {});
+    const uint64_t* arrival = &ownControl(group).arrivals[peer];
+    step.await([&] { return loadRelaxed(arrival) == step.number() || headers.hasArrived(); },
+               [&] { return peer; });
+  }
+}
+
 }  // namespace
+
+void awaitPeers(const Group& group, Stream stream) {
+  launch<awaitPeersKernel, kForGroupsWithHeaps>({1, kWarp, stream}, group);
+}
 
 void meetPeers(const Group& group, const Signature& signature, Stream stream) {
   launch<meetKernel, kForGroupsWithHeaps>({1, kMinThreads, stream}, group, signature);

@@ -22,6 +22,14 @@ Mapping releasedInBackground(const Gpu& gpu, void* data, const Release& release)
           }};
 }
 
+// Unmapping does not wait for kernels that still use the memory, and synchronizing the device would
+// break a capture in another thread. Freeing this byte waits, and breaks no capture.
+void* allocateDrain() {
+  void* drain = nullptr;
+  checkCuda(cudaMalloc(&drain, 1), "allocating GPU memory");
+  return drain;
+}
+
 // The mapping holds a reference of its own, so the handle can go at once.
 struct Handle {
   Handle() = default;
@@ -70,10 +78,7 @@ Mapping PeerMemory::map(const FileDescriptor& descriptor, size_t bytes) {
 }
 
 Mapping PeerMemory::mapHandle(CUmemGenericAllocationHandle handle, size_t bytes) {
-  // Unmapping does not wait for kernels that still use the memory, and synchronizing the device
-  // would break a capture in another thread. Freeing this byte waits, and breaks no capture.
-  void* drain = nullptr;
-  checkCuda(cudaMalloc(&drain, 1), "allocating GPU memory");
+  void* drain = allocateDrain();
   CUdeviceptr address = 0;
   const CUresult reserved = driver().memAddressReserve(&address, bytes, 0, 0, 0);
   Mapping mapping =
@@ -107,10 +112,14 @@ Mapping allocateOnGpu(const Gpu& gpu, size_t bytes) {
 }
 
 Mapping pinForGpu(const Gpu& gpu, const Mapping& host, size_t bytes) {
+  std::unique_ptr<void, decltype(&cudaFree)> drain(allocateDrain(), cudaFree);
   checkCuda(cudaHostRegister(host.get(), bytes, cudaHostRegisterMapped), "pinning host memory");
   void* onGpu = nullptr;
   const cudaError_t found = cudaHostGetDevicePointer(&onGpu, host.get(), 0);
-  Mapping pinned = releasedInBackground(gpu, onGpu, [host] { cudaHostUnregister(host.get()); });
+  Mapping pinned = releasedInBackground(gpu, onGpu, [host, byte = drain.release()] {
+    cudaFree(byte);
+    cudaHostUnregister(host.get());
+  });
   checkCuda(found, "mapping host memory on the GPU");
   return pinned;
 }

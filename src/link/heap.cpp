@@ -105,12 +105,13 @@ void UserHeaps::agreeAndReclaim(Mesh& mesh, size_t bytes, uint64_t refusals) {
   }
 }
 
-Mapping UserHeaps::allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals) {
+Mapping UserHeaps::allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals,
+                            HeldByGraphs held) {
   agreeAndReclaim(mesh, bytes, refusals);
   Heap heap = makeHeap(mesh, memory, bytes);
   Mapping own = std::move(heap.parts[mesh.rank()]);
   const auto begin = reinterpret_cast<uintptr_t>(own.get());
-  entries_.emplace(nextId_, Entry{std::move(heap), own, begin, mesh.worldSize()});
+  entries_.emplace(nextId_, Entry{std::move(heap), own, begin, mesh.worldSize(), held});
   byAddress_.emplace(begin, nextId_++);
   return own;
 }
@@ -125,7 +126,7 @@ UserHeaps::Reachable UserHeaps::find(const void* data, size_t bytes) const {
   if (address + bytes > entry.begin + entry.heap.bytes) {
     return {};
   }
-  return {entry.own.lock(), &entry.heap.seenAt, address - entry.begin};
+  return {entry.own.lock(), &entry.heap.seenAt, address - entry.begin, entry.held};
 }
 
 }  // namespace car

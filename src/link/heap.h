@@ -24,6 +24,9 @@ struct Heap {
 Heap makeHeap(Mesh& mesh, ShareableMemory& memory, size_t bytes,
               const std::function<void(const Mapping&)>& prepare = {});
 
+/// Whether a CUDA graph keeps a user's heap alive, if its peers read that in place.
+enum class HeldByGraphs : bool { kNo, kYes };
+
 /// The heaps that users allocate. Ranks need not free theirs at the same time, so a rank keeps a
 /// peer's part mapped until that peer announces, at a later allocation, that it has freed it.
 class UserHeaps {
@@ -33,13 +36,15 @@ class UserHeaps {
     Mapping owner;
     const std::vector<uintptr_t>* seenAt = nullptr;
     size_t offset = 0;
+    HeldByGraphs held = HeldByGraphs::kNo;
 
     explicit operator bool() const { return seenAt != nullptr && owner != nullptr; }
     uintptr_t addressFor(int peer) const { return (*seenAt)[peer] + offset; }
   };
 
   /// Collective. All ranks throw invalid_argument if `bytes` differs, or Error if `refusals` does.
-  Mapping allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals);
+  Mapping allocate(Mesh& mesh, ShareableMemory& memory, size_t bytes, uint64_t refusals,
+                   HeldByGraphs held);
 
   /// The result is false if the range is in no heap, and is valid until the next `allocate`.
   Reachable find(const void* data, size_t bytes) const;
@@ -52,6 +57,7 @@ class UserHeaps {
     uintptr_t begin = 0;
     /// This many ranks have not yet announced that they have freed their part.
     int holders = 0;
+    HeldByGraphs held = HeldByGraphs::kNo;
   };
 
   void agreeAndReclaim(Mesh& mesh, size_t bytes, uint64_t refusals);

@@ -17,7 +17,8 @@ constexpr Seconds kTeardownPatience{2};
 
 }  // namespace
 
-NcclLink::NcclLink(Bootstrap& bootstrap, bool mayLoad) : patience_(bootstrap.patience()) {
+NcclLink::NcclLink(Bootstrap& bootstrap, bool mayLoad, std::optional<int> maxBlocks)
+    : patience_(bootstrap.patience()) {
   nccl::UniqueId id{};
   bootstrap.together([&] {
     api_ = nccl::findApi(mayLoad);
@@ -32,6 +33,7 @@ NcclLink::NcclLink(Bootstrap& bootstrap, bool mayLoad) : patience_(bootstrap.pat
   try {
     bootstrap.together([&] {
       nccl::Config config;
+      config.maxCtas = maxBlocks.value_or(config.maxCtas);
       const nccl::Result started =
           api_.commInitRankConfig(&comm_, bootstrap.worldSize(), id, bootstrap.rank(), &config);
       if (comm_ == nullptr) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "link/bootstrap.h"
@@ -16,7 +17,7 @@ class NcclLink {
   using Call = std::function<nccl::Result(const nccl::Api&, nccl::Comm)>;
 
   /// Collective, on the current GPU. Throws Unavailable on all ranks if NCCL is missing or refuses.
-  NcclLink(Bootstrap& bootstrap, bool mayLoad);
+  NcclLink(Bootstrap& bootstrap, bool mayLoad, std::optional<int> maxBlocks);
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
   ~NcclLink();

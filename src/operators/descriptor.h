@@ -18,6 +18,10 @@ struct CallPlan {
   size_t bytes;
   /// A call that a CUDA graph cannot hold gives the reason for refusing a capture.
   const char* whyNotCaptured = nullptr;
+  /// Whether the call's kernels touch only the caller's tensors and the State, once the
+  /// communicator is closed. A graph then need not keep the workspace alive. Ranks may differ in
+  /// this.
+  bool outlivesWorkspace = false;
 };
 
 struct CpuCall : Steps {

@@ -19,6 +19,7 @@ void GpuCall::inSteps(const Task& poison, const std::function<void(const Steps&)
     Loopback exchange(kChunkBytes);
     over(exchange);
   } else {
+    awaitPeersInBackground();
     PeerExchange exchange(group, signature, inHeap(HeapMap::kStaging, true), resources.inbox,
                           stream);
     over(exchange);
@@ -63,6 +64,12 @@ void GpuCall::guardNccl(MessagePeers involved, const Task& body, const Task& end
     throw;
   }
   end();
+}
+
+void GpuCall::awaitPeersInBackground() const {
+  if (inBackground) {
+    awaitPeers(group, stream);
+  }
 }
 
 // In a group of one, only a replay after close() can fail.

@@ -24,6 +24,10 @@ struct GpuCall {
   /// `end` follows `body`, which calls NCCL. If `body` throws, NCCL is stopped first.
   void guardNccl(MessagePeers involved, const Task& body, const Task& end) const;
 
+  /// A call in the background waits for its peers with one block, before its grid takes up the GPU.
+  /// A step over the heaps must follow, so nothing may refuse the call after this.
+  void awaitPeersInBackground() const;
+
   void poisonIfFailed(const Layout& output) const;
 
   /// Says where each rank sees an `offset` in this rank's heap.
@@ -31,7 +35,7 @@ struct GpuCall {
 
   /// Returns a part of this call that has other resources, other grids or another stream.
   GpuCall with(GpuResources& other, const Group& grids, Route itsRoute, Stream itsStream) const {
-    return {other, grids, memory, retain, signature, itsRoute, itsStream, capturing};
+    return {other, grids, memory, retain, signature, itsRoute, itsStream, capturing, false};
   }
 
   GpuResources& resources;
@@ -43,6 +47,7 @@ struct GpuCall {
   Route route;
   Stream stream;
   bool capturing;
+  bool inBackground;
 };
 
 }  // namespace car

@@ -24,8 +24,13 @@ struct Topology {
   std::string hardware{};
   /// The tuning is empty unless one was given for this hardware.
   Tuning tuning{};
+  /// This is the limit that the user has set on the blocks of a kernel that waits.
+  std::optional<int> maxBlocks{};
 
   bool hasHeaps() const { return whyNoPeerMemory.empty() || heapsOnHost; }
+
+  /// Pushed moves and lookups give one block the headers, and need another for their data.
+  bool hasBlockForHeaders() const { return maxBlocks != 1; }
 
   /// Whether no call runs a kernel over the heaps, or NCCL.
   bool isLocal() const { return device == DeviceType::kCpu || worldSize == 1; }

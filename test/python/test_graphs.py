@@ -1,13 +1,16 @@
 """CUDA graphs and streams."""
 
+import contextlib
 import gc
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import mylib
+from every_call import connect, is_poisoned, prepare
 from mylib.testing import Ranks, on_ranks
 from reference import (
     WORLD_SIZES,
@@ -37,6 +40,14 @@ def capture(function):
     with torch.cuda.graph(graph):
         result = function()
     return graph, result
+
+
+def count_watchdogs():
+    names = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((thread / "comm").read_text())
+    return names.count("car-watchdog\n")
 
 
 def replay_with_changing_inputs(ctx):
@@ -140,6 +151,48 @@ def test_a_replay_after_close_is_a_failed_call(ctx):
         for result in results:
             assert result.isnan().all() if result.is_floating_point() else (result == 0).all()
         assert (allreduce(xs[0], group_name="stale") == ctx.world_size).all()
+
+
+@on_ranks(2, 3)
+def test_a_graph_of_sums_and_norms_outlives_the_workspace(ctx):
+    comm, graph = connect(ctx), torch.cuda.CUDAGraph()
+    kinds = ["push", "pull", "push_two_shot", "two_shot", "chunks", "norm", "norm_two_shot"]
+    calls, expected = zip(*(prepare(comm, kind) for kind in [*kinds, "staged_norm"]), strict=True)
+    bias = torch.ones(8, device="cuda")
+    with torch.cuda.graph(graph):
+        results = [call() for call in calls]
+        biased = allreduce(bias, bias, group_name=comm.name)
+    graph.replay()
+    assert all(map(torch.equal, results, expected))
+    assert (biased == ctx.world_size + 1).all()
+
+    watchdogs = count_watchdogs()
+    dist.barrier()
+    comm.close()
+    assert count_watchdogs() == watchdogs - 1
+    # The workspace is unmapped in the background. A kernel that touched it would then fault.
+    time.sleep(1)
+    dist.barrier()
+    for _ in range(2):
+        graph.replay()
+        assert all(map(is_poisoned, [*results, biased]))
+
+
+@on_ranks(2)
+def test_closing_ends_a_replay_that_waits_on_another_stream(ctx):
+    comm, side = connect(ctx), torch.cuda.Stream()
+    call, _ = prepare(comm, "two_shot")
+    graph, result = capture(call)
+    if ctx.rank == 0:
+        with torch.cuda.stream(side):
+            result.fill_(1)
+            graph.replay()
+            graph.replay()
+        time.sleep(0.1)
+        comm.close()
+        side.synchronize()
+        assert is_poisoned(result)
+    dist.barrier()
 
 
 @on_ranks(2)

@@ -20,7 +20,8 @@ class BackendOptions(_torch_distributed.Options):
     Args:
         codec: For every sum and average of floating tensors, in allreduce and reduce-scatter.
         timeout: The longest wait for a peer, in seconds. Default: the group's own.
-        deterministic, max_bytes, transport: As in `mylib.init`. The last two are for GPUs.
+        deterministic, max_bytes, transport, max_blocks: As in `mylib.init`. The last three are
+            for GPUs.
     """
 
     codec: str = "none"
@@ -28,12 +29,15 @@ class BackendOptions(_torch_distributed.Options):
     deterministic: bool = False
     max_bytes: int | None = None
     transport: str = "auto"
+    max_blocks: int | None = None
 
     def __post_init__(self) -> None:
         _torch_distributed.Options.__init__(self, NAME)
         if self.codec != "none":
             _codec.check_codec(self.codec)
-        _init.settings_of(self.timeout, self.max_bytes, self.deterministic, self.transport)
+        _init.settings_of(
+            self.timeout, self.max_bytes, self.deterministic, self.transport, self.max_blocks
+        )
         if self.transport not in _TRANSPORTS:
             raise ValueError(f"transport must be one of {_TRANSPORTS}, not {self.transport!r}")
 
@@ -63,7 +67,9 @@ class BackendOptions(_torch_distributed.Options):
         shared = {"timeout": self.timeout, "deterministic": self.deterministic}
         if device_type == "cpu":
             return shared
-        return shared | {"max_bytes": self.max_bytes, "transport": self.transport}
+        return shared | {
+            name: getattr(self, name) for name in ("max_bytes", "transport", "max_blocks")
+        }
 
 
 def options_for(

@@ -103,7 +103,12 @@ def _open(group: dist.ProcessGroup, group_name: str, device: torch.device) -> Co
     options = _backend.options_of(group, device.type)
     settings: dict[str, Any] = {}
     if options is not None:
-        defaults = {"deterministic": False, "transport": "auto", "max_bytes": None}
+        defaults = {
+            "deterministic": False,
+            "transport": "auto",
+            "max_bytes": None,
+            "max_blocks": None,
+        }
         given = {name: getattr(options, name) for name in defaults}
         settings = {} if given == defaults else given
     timeout = (options and options.timeout) or _internals.timeout_of(group, device)

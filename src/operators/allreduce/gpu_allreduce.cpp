@@ -21,7 +21,7 @@ PeerInput peerInputOf(const GpuCall& on, const FusedTask& task, bool mayReadInPl
   if (!reachable) {
     return on.inHeap(HeapMap::kStaging, true);
   }
-  if (on.capturing) {
+  if (on.capturing && reachable.held == HeldByGraphs::kYes) {
     on.retain(reachable.owner);
   }
   PeerInput input{.staged = false, .seenAt = {}};
@@ -36,6 +36,7 @@ void allreduceFused(const GpuCall& on, const Allreduce& call) {
   const size_t bytes = bytesOf(call.spec);
   // A separate kernel for the poison would break the chain of dependent launches.
   const bool lastPoisonsAll = bytes <= kMostPoisonedByBlock && call.output.isFlat(kVectorBytes);
+  on.awaitPeersInBackground();
   forEachChunk(call, kChunkBytes, compute, on.resources.scratch, [&](const Chunk& chunk) {
     FusedCall fused = fusedCallOf(on, chunk, call.schedule.method, call.spec.codec);
     if (FusedTask& task = fused.task; lastPoisonsAll) {

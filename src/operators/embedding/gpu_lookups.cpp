@@ -58,6 +58,7 @@ class GpuLookup {
   template <class QueueKernel>
   void queueFused(int64_t kernels, const QueueKernel& queueKernel) const {
     const Piece poisoned = kernels > 1 ? Piece{} : Piece{output_.data, output_.bytes()};
+    on_.awaitPeersInBackground();
     for (int64_t kernel = 0; kernel < kernels; ++kernel) {
       queueKernel(LookupCall{on_.signature, tiling_, poisoned}, kernel);
     }
@@ -153,8 +154,9 @@ void Embedding::queueOnGpu(const GpuCall& on) const {
   if (lookup.canFuse()) {
     lookup.queueFused(chunks, [&](const LookupCall& call, int64_t chunk) {
       selectChunk(chunk);
-      const bool pushed =
-          chunks == 1 && canPush(task) && output.bytes() <= rowsPushedUpTo(on.resources.topology);
+      const Topology& topology = on.resources.topology;
+      const bool pushed = chunks == 1 && canPush(task) && topology.hasBlockForHeaders() &&
+                          output.bytes() <= rowsPushedUpTo(topology);
       (pushed ? pushEmbedding : flaggedEmbedding)(on.group, call, task, on.stream);
     });
     return;

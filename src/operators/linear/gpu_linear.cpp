@@ -33,7 +33,7 @@ struct Tile {
 };
 
 uint32_t blocksBesideGemm(const Group& group) {
-  return std::max(group.maxBlocks / fitted::kDivisorBesideGemm, 2U);
+  return std::min(std::max(group.maxBlocks / fitted::kDivisorBesideGemm, 2U), group.maxBlocks);
 }
 
 // All tiles are planned first, so that nothing is sent if one of them is refused.

@@ -80,6 +80,7 @@ void fuse(const GpuCall& on, const Allreduce& sum, const FlatNorm& norm, Method 
   // The result area holds a slice, which is half a chunk between two ranks.
   const auto most =
       static_cast<int64_t>(kChunkBytes / elementBytes(norm.dtype)) / norm.width / 2 * 2;
+  on.awaitPeersInBackground();
   for (int64_t first = 0; first < norm.rows; first += most) {
     const FlatNorm part = norm.part(first, std::min(most, norm.rows - first));
     const Chunk chunk =

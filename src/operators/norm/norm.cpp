@@ -133,7 +133,9 @@ NormedAllreduce checkedNorm(const TensorView& input, const TensorView& weight,
 }
 
 CallPlan NormedAllreduce::plan(const Topology& topology) {
-  return {signatureOf(spec), sum.plan(topology).route, sum.output.bytes()};
+  CallPlan planned = sum.plan(topology);
+  planned.signature = signatureOf(spec);
+  return planned;
 }
 
 }  // namespace car

@@ -2,7 +2,7 @@
 //
 // A thread keeps its column, and a warp has one segment of a row. A team of blocks covers a row, or
 // one block covers several. The results of a row's segments meet in shared memory, or if the team
-// has more than one block, in the RowPartials of this rank's State.
+// has more than one block, in the RowPartials of this rank's heap.
 #pragma once
 
 #include <algorithm>
@@ -133,8 +133,9 @@ class RowTeam {
   // An entry is next written two rounds later. Its writer has then seen all entries of the round
   // between, which were posted after this one had been read.
   __device__ Vector* entryOf(uint32_t n, uint32_t segment) const {
+    auto* partials = reinterpret_cast<RowPartials*>(group_.ownHeap + HeapMap::kRowPartials);
     return reinterpret_cast<Vector*>(
-        &group_.state->rowPartials.entries[round_ % 2][n][(team_ * grid_.segments) + segment]);
+        &partials->entries[round_ % 2][n][(team_ * grid_.segments) + segment]);
   }
 
   // Lane n has the value for row n.
@@ -146,7 +147,7 @@ class RowTeam {
         shared().segments[n][threadIdx.x / kWarp] = value;
       }
       __syncthreads();
-    } else if (n < uint32_t{kCount} && hasSegment()) {
+    } else if (n < uint32_t{kCount} && hasSegment() && step.ok()) {
       storeWhole(entryOf(n, segment_),
                  std::bit_cast<Vector>(RowPartials::Entry{value, round_, step.number()}));
     }

@@ -74,6 +74,7 @@ void overHeaps(const GpuCall& on, const Rearrangement& call) {
                              on.memory);
   const MoveTask task = taskOf(on, call, sent, received);
   sent.fill(compute, on.resources.scratch);
+  on.awaitPeersInBackground();
   if (call.method == MoveMethod::kPushed) {
     pushMoves(on.group, task, call.spec, on.stream);
   } else {
@@ -131,12 +132,15 @@ void Rearrangement::queueOnGpu(const GpuCall& on) const {
   const auto poison = [&] { on.poisonIfFailed(output); };
   switch (method) {
     case MoveMethod::kStaged:
-      return on.inSteps(poison, [&](const Steps& steps) { runInSteps(steps); });
+      on.inSteps(poison, [&](const Steps& steps) { runInSteps(steps); });
+      break;
     case MoveMethod::kWhole:
-      return on.overNccl(poison, [&](NcclExchange& exchange) { inNccl(on, *this, exchange); });
+      on.overNccl(poison, [&](NcclExchange& exchange) { inNccl(on, *this, exchange); });
+      break;
     case MoveMethod::kPushed:
     case MoveMethod::kStreamed:
-      return overHeaps(on, *this);
+      overHeaps(on, *this);
+      break;
   }
 }
 

@@ -16,7 +16,7 @@ MoveMethod overHeaps(const Topology& topology, const MoveSpec& spec) {
     return MoveMethod::kStaged;
   }
   const size_t limit = std::min(partPushLimit(topology.worldSize), rowsPushedUpTo(topology));
-  const bool push = spec.kind != Operator::kUnevenAllToAll &&
+  const bool push = spec.kind != Operator::kUnevenAllToAll && topology.hasBlockForHeaders() &&
                     (!spec.reduces() || isFloating(spec.dtype)) &&
                     wireBytesOf(spec.longest, spec.dtype, spec.codec) <= limit;
   return push ? MoveMethod::kPushed : MoveMethod::kStreamed;
