@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import argparse
 import functools
 import statistics
 import sys
@@ -10,7 +11,9 @@ import torch
 from mylib._timing import (  # noqa: F401
     KIB,
     MIB,
+    BetweenGemms,
     calls_in_graph,
+    gate_after_gemm,
     in_graph,
     make_input,
     on_clock,
@@ -19,7 +22,7 @@ from mylib._timing import (  # noqa: F401
     verify,
     where,
 )
-from mylib.testing import Context, placement
+from mylib.testing import placement
 
 TIMEOUT = 480
 
@@ -29,13 +32,8 @@ def require_gpu() -> None:
         sys.exit("This benchmark needs a GPU.")
 
 
-def gate_after_gemm(context: Context) -> Callable[[], object]:
-    """Where more than two ranks share a GPU, the grids that wait for a late one may leave its GEMM
-    no room, for ever. There car_linear first meets its peers with one block. This does the same
-    for every other contender."""
-    if context.placement == "own-gpu" or context.world_size <= 2:
-        return lambda: None
-    return functools.partial(torch.ops.mylib.car_allreduce_, torch.empty(0, device=context.device))
+def add_world_sizes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--world-sizes", type=int, nargs="+", choices=[2, 4, 8], default=[2, 4, 8])
 
 
 def copies_of(x: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
@@ -69,6 +67,17 @@ def print_worst(what: str, ratios: Sequence[float], limit: float) -> None:
     below = sum(ratio < limit for ratio in ratios)
     verdict = f"MISSED at {below} of {len(ratios)} points" if below else "met"
     print(f"{what}: {min(ratios):.2f}x at worst; the limit of {limit}x is {verdict}")
+
+
+def print_limit(what: str, ratios: Sequence[float], limit: float) -> None:
+    """For ratios of our time to another, which must stay low."""
+    mean = statistics.geometric_mean(ratios)
+    print(f"{what}: {mean:.2f}x; the limit of {limit}x is {'met' if mean <= limit else 'MISSED'}")
+
+
+def print_hung(names: Sequence[str]) -> None:
+    if names:
+        print(f"These forms hung, and were left out from then on: {'; '.join(names)}", flush=True)
 
 
 def print_lowest_share(lowest: float, target: float) -> None:

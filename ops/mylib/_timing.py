@@ -1,10 +1,11 @@
 """Times calls on all ranks, in rounds that alternate between contenders."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -87,6 +88,56 @@ def on_clock(call: Callable[[], object], calls: int) -> Callable[[], float]:
         return (time.perf_counter() - began) / calls * 1e6
 
     return measure
+
+
+def gate_after_gemm(context: Context, group_name: str = "") -> Callable[[], object]:
+    """Where more than two ranks share a GPU, the grids that wait for a late one may leave its GEMM
+    no room, for ever. There car_linear first meets its peers with one block. This does the same
+    for any other call."""
+    if context.placement == "own-gpu" or context.world_size <= 2:
+        return lambda: None
+    nothing = torch.empty(0, device=context.device)
+    return functools.partial(torch.ops.mylib.car_allreduce_, nothing, group_name=group_name)
+
+
+class BetweenGemms:
+    """Times calls as a model makes them: each sums one GEMM's product, and feeds another GEMM."""
+
+    _WIDTH, _INNER = 4096, 256
+    _LEAST_MICROSECONDS = 0.01
+
+    def __init__(self, like: torch.Tensor, gate: Callable[[], object]) -> None:
+        """The calls' tensors have the size and dtype of `like`. `gate` precedes each call."""
+        self._width = math.gcd(like.numel(), self._WIDTH)
+        self._calls = max(calls_in_graph(like.nbytes) // 4, 2)
+        self._gate = gate
+        # A GEMM on zeros draws less power, and so runs at a higher clock than a model's.
+        generator = torch.Generator(like.device).manual_seed(dist.get_rank())
+        self._narrow, self._weight, self._next = (
+            like.new_empty(rows, self._INNER).normal_(generator=generator)
+            for rows in (like.numel() // self._width, self._width, like.numel() // self._width)
+        )
+        self._spare = torch.empty_like(like)
+        # cuBLAS cannot start within a capture.
+        self._layer(self._spare, lambda: self._spare)
+
+    def timer(self, product: torch.Tensor, call: Callable[[], Any]) -> Callable[[], float]:
+        """The first GEMM writes `product`, and `call` returns its sum. The time includes both."""
+        return in_graph(functools.partial(self._layer, product, call), self._calls)
+
+    def rounds(self, timers: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
+        """Gives the `rounds` of such timers, less the time that the GEMMs take alone."""
+        times = rounds({**timers, "": self.timer(self._spare, lambda: self._spare)})
+        alone = statistics.median(times.pop(""))
+        return {
+            name: [max(time - alone, self._LEAST_MICROSECONDS) for time in each]
+            for name, each in times.items()
+        }
+
+    def _layer(self, product: torch.Tensor, call: Callable[[], Any]) -> None:
+        torch.mm(self._narrow, self._weight.T, out=product.view(-1, self._width))
+        self._gate()
+        torch.mm(call().view(-1, self._width), self._weight, out=self._next)
 
 
 def timer(

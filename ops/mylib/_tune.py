@@ -22,6 +22,9 @@ _MARGIN = 1.02
 # A one-shot that takes so many times as long as a two-shot only falls further behind.
 _HOPELESS = 3
 
+# A call, after the tensor that it reduces.
+_Form = tuple[torch.Tensor, Callable[[], object]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Measured:
@@ -122,12 +125,12 @@ def measure(
                 comms[_NCCL] = untuned
         for size in sizes if untuned.explain(x).kernel else ():
             x, expected = _timing.make_input(context, size)
-            timers = {
-                kernel: _timing.timer(context, _verified(comm, kernel, x, expected, inputs), size)
+            forms = {
+                kernel: _verified(comm, kernel, x, expected, inputs)
                 for kernel, comm in comms.items()
                 if kernel in (_NCCL, comm.explain(x).kernel)
             }
-            rounds[size] = _timing.rounds(timers)
+            rounds[size] = _rounds_of(context, forms, x, untuned.name)
             found = times[size] = {k: statistics.median(each) for k, each in rounds[size].items()}
             if found.get("pull_one_shot", 0) > _HOPELESS * found["pull_two_shot"]:
                 del comms["pull_one_shot"]
@@ -140,9 +143,20 @@ def measure(
 
 def _verified(
     comm: mylib.Communicator, kernel: str, x: torch.Tensor, expected: torch.Tensor, inputs: str
-) -> Callable[[], object]:
+) -> _Form:
     given = comm.empty(x.shape, x.dtype).copy_(x) if inputs == "empty" else x.clone()
-    return _timing.our_allreduce(comm, given, expected, _NCCL if kernel == _NCCL else "auto")
+    return given, _timing.our_allreduce(comm, given, expected, _NCCL if kernel == _NCCL else "auto")
+
+
+def _rounds_of(
+    context: Context, forms: dict[str, _Form], x: torch.Tensor, group_name: str
+) -> dict[str, list[float]]:
+    """A GEMM leaves the caches cold and starts the next kernel late, which changes the winners."""
+    if not x.is_cuda:
+        timers = {name: _timing.timer(context, call, x.nbytes) for name, (_, call) in forms.items()}
+        return _timing.rounds(timers)
+    gemms = _timing.BetweenGemms(x, _timing.gate_after_gemm(context, group_name))
+    return gemms.rounds({name: gemms.timer(*form) for name, form in forms.items()})
 
 
 def _ranges_of(measured: Measured) -> list[tuple[int, str]]:
