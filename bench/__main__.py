@@ -11,7 +11,8 @@ from types import ModuleType
 
 # The summaries are here so that the list needs neither torch nor an optional package.
 BENCHMARKS = {
-    "allreduce.gpu": "GPU: the allreduce beside vLLM's, FlashInfer's and symm_mem's",
+    "allreduce.gpu": "GPU: the allreduce beside SGLang's, vLLM's, FlashInfer's and symm_mem's",
+    "allreduce.in_use": "GPU: short graphs, eager calls, a late peer, and GEMMs beside a wait",
     "allreduce.host_time": "GPU: how long an eager call keeps the host",
     "allreduce.cpu_gloo": "CPU: the allreduce beside gloo's",
     "allreduce.cpu_mpi": "CPU: the C++ allreduce beside Open MPI's",
@@ -26,13 +27,14 @@ BENCHMARKS = {
     "tables.gpu": "GPU: sharded lookups and the sparse allreduce beside PyTorch's",
     "tables.bandwidth": "GPU: the bandwidth of quantized bags beside a copy's",
     "tables.cpu": "CPU: quantized bags beside PyTorch's with gloo",
-    "fusions.norm": "GPU: the allreduce with RMSNorm beside FlashInfer's",
+    "fusions.norm": "GPU: the allreduce with RMSNorm beside FlashInfer's and SGLang's",
     "fusions.linear": "GPU: car_linear beside torch.mm and an allreduce",
     "fusions.decode_step": "GPU: a decode step with the shapes of Llama 3 8B",
     "collectives": "GPU: allgather, reduce-scatter and all-to-all",
     "programs.hugging_face": 'CPU: Hugging Face decoding on the "car" backend and on gloo',
     "programs.backend_time": 'GPU or CPU: the host time of a call on the "car" backend',
     "programs.ddp_hook": "GPU or CPU: a DDP step with the int8 hook and with PyTorch's bf16 hook",
+    "programs.ddp_overlap": 'GPU: a DDP step that overlaps its allreduces, on "car" and "nccl"',
     "programs.fine_tune": "CPU: the loss of a fine-tuning run with each DDP codec",
 }
 

@@ -1,8 +1,10 @@
-"""Times car_allreduce_rmsnorm beside FlashInfer's fused kernel, and beside car_allreduce with a
-compiled norm: bfloat16, in CUDA graphs."""
+"""Times car_allreduce_rmsnorm beside FlashInfer's and SGLang's fused kernels, and beside
+car_allreduce with a compiled norm: bfloat16, in CUDA graphs."""
 
+import argparse
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,8 @@ from torch import Tensor
 
 import mylib
 from bench import common
-from bench.peers import flashinfer_peer
+from bench.peers import flashinfer_peer, sglang_peer
+from bench.peers.sglang_peer import SGLANG
 from mylib._bench import symmetric
 from mylib.testing import Context, Ranks
 
@@ -20,6 +23,7 @@ FEW = [1, 2, 4, 8, 16, 32, 64]
 MANY = [128, 256, 512, 1024, 2048]
 EPS = 1e-5
 OURS = ["mylib", "To FP8", "Unfused"]
+TARGETS = [("FlashInfer", FEW, 1.25), ("FlashInfer", MANY, 1.5), (SGLANG, FEW[:-1], 1.1)]
 
 Call = Callable[[], tuple[Tensor, ...]]
 
@@ -53,14 +57,17 @@ def verify(name: str, results: tuple[Tensor, ...], expected: tuple[Tensor, Tenso
     torch.testing.assert_close(normed, expected[0], rtol=2**-3 if fp8 else 2**-7, atol=1e-3)
 
 
-def measure(context: Context) -> dict[str, Any]:
-    largest = 2 * max(WIDTHS) * max(MANY)
+def measure(
+    context: Context, widths: list[int], tokens: list[int], with_sglang: bool
+) -> dict[str, Any]:
+    largest = 2 * max(widths) * max(tokens)
     # Raised, so that every size runs on the custom kernels.
     comm = mylib.init(name="bench", max_bytes=largest)
     peer = flashinfer_peer.FlashInfer(context, largest)
+    sglang = sglang_peer.Sglang(context, 2 * largest) if with_sglang else None
     compiled = torch.compile(add_and_normalize, dynamic=False)
     times = {}
-    for width, rows in itertools.product(WIDTHS, FEW + MANY):
+    for width, rows in itertools.product(widths, tokens):
         x, sums = (each.view(rows, width) for each in common.make_input(context, 2 * rows * width))
         residual, weight = sums.flip(1), torch.linspace(0.5, 1.5, width).to(x)
         expected = add_and_normalize(sums.float(), residual.float(), weight.float())
@@ -68,30 +75,52 @@ def measure(context: Context) -> dict[str, Any]:
         for name, call in calls.items():
             verify(name, call(), expected)
         count = common.calls_in_graph(x.nbytes)
-        times[width, rows] = common.race(
-            {name: common.in_graph(call, count) for name, call in calls.items()}
-        )
+        timers = {name: common.in_graph(call, count) for name, call in calls.items()}
+        if sglang is not None:
+            for settings, call in sglang.norms(x, residual, weight, EPS).items():
+                name = f"{SGLANG}, {settings}"
+                if (results := sglang.result_of(name, call)) is not None:
+                    verify(name, results, expected)
+                    timers[name] = sglang.guarded(name, common.in_graph(call, count))
+        times[width, rows] = common.race(timers)
     comm.check()
-    return {"where": common.where(context), "times": times}
+    hung = sorted(sglang.hung) if sglang else []
+    return {"where": common.where(context), "times": times, "hung": hung}
 
 
-def main() -> None:
+def fastest(times: dict[str, float]) -> dict[str, float]:
+    """Gives our times, and each peer's best. SGLang's is infinite where it has no kernel."""
+    of_sglang = [time for name, time in times.items() if name.startswith(SGLANG)]
+    others = [time for name, time in times.items() if not name.startswith((SGLANG, *OURS))]
+    peers = {"FlashInfer": min(others), SGLANG: min(of_sglang, default=math.inf)}
+    return {name: times[name] for name in OURS} | peers
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_world_sizes(parser)
+    parser.add_argument("--widths", type=int, nargs="+", choices=WIDTHS, default=WIDTHS)
+    parser.add_argument("--tokens", type=int, nargs="+", choices=FEW + MANY, default=FEW + MANY)
+
+
+def main(world_sizes: list[int], widths: list[int], tokens: list[int]) -> None:
     common.require_gpu()
     flashinfer_peer.build()
-    table = []
-    for world_size in (2, 4, 8):
+    with_sglang = sglang_peer.build()
+    points: dict[tuple[int, ...], dict[str, float]] = {}
+    for world_size in world_sizes:
         with Ranks(world_size, env=symmetric.ENVIRONMENT) as ranks:
-            result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+            result = ranks.run(measure, widths, tokens, with_sglang, timeout=common.TIMEOUT)[0]
         print(f"W = {world_size}: {result['where']}", flush=True)
-        for (width, rows), times in result["times"].items():
-            ours = [times.pop(name) for name in OURS]
-            best = min(times, key=times.get)
-            table.append((world_size, width, rows, *ours, times[best], best, times[best] / ours[0]))
+        common.print_hung(result["hung"])
+        points |= {(world_size, *at): fastest(times) for at, times in result["times"].items()}
     print("\nMicroseconds a call\n")
     common.print_table(
-        ["W", "Hidden", "Tokens", *OURS, "FlashInfer", "Its best", "Speed-up"], table
+        ["W", "Hidden", "Tokens", *OURS, "FlashInfer", SGLANG],
+        [(*point, *times.values()) for point, times in points.items()],
     )
-    for sizes, target in [(FEW, 1.25), (MANY, 1.5)]:
-        ratios = [row[-1] for row in table if row[2] in sizes]
-        common.print_speedup(f"{sizes[0]} to {sizes[-1]} tokens", ratios, target)
-    common.print_worst("Beside the unfused form", [row[5] / row[3] for row in table], 1)
+    for peer, sizes, target in TARGETS:
+        ratios = [times[peer] / times["mylib"] for at, times in points.items() if at[2] in sizes]
+        if ratios := list(filter(math.isfinite, ratios)):
+            common.print_speedup(f"{sizes[0]} to {sizes[-1]} tokens, {peer}", ratios, target)
+    unfused = [times["Unfused"] / times["mylib"] for times in points.values()]
+    common.print_worst("Beside the unfused form", unfused, 1)

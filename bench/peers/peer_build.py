@@ -1,4 +1,4 @@
-"""Compiles an entry point to the kernels whose headers the flashinfer-python package ships."""
+"""Compiles an entry point to the kernels whose headers another package ships."""
 
 import ctypes
 import importlib.util
@@ -16,19 +16,32 @@ LIBRARIES = ROOT / "build/bench"
 
 
 def build(name: str, architecture: str = "native") -> None:
-    """Keeps a library that is there, so that one can be built elsewhere."""
-    library = LIBRARIES / f"{name}.so"
-    if library.exists():
+    """For a peer in FlashInfer's headers. Exits with the remedy if it cannot be built."""
+    if is_built(name):
         return
-    package = importlib.util.find_spec("flashinfer")
-    if package is None or package.origin is None or not shutil.which("nvcc"):
+    package = folder_of("flashinfer")
+    if package is None or not shutil.which("nvcc"):
         sys.exit("This benchmark needs nvcc, and: pip install --no-deps flashinfer-python")
-    data = Path(package.origin).parent / "data"
+    folders = [f"-I{package / 'data' / folder}" for folder in ("include", "spdlog/include")]
+    compile_library(name, ["-std=c++17", "-use_fast_math", f"-arch={architecture}", *folders])
+
+
+def is_built(name: str) -> bool:
+    """A library that is there is kept, so that one can be built elsewhere."""
+    return (LIBRARIES / f"{name}.so").exists()
+
+
+def folder_of(package: str) -> Path | None:
+    """Finds a package without importing it."""
+    found = importlib.util.find_spec(package)
+    return None if found is None or found.origin is None else Path(found.origin).parent
+
+
+def compile_library(name: str, options: list[str]) -> None:
     LIBRARIES.mkdir(parents=True, exist_ok=True)
-    options = ["-std=c++17", "-O3", "-use_fast_math", "-DNDEBUG", "--expt-relaxed-constexpr"]
-    folders = [f"-I{data / folder}" for folder in ("include", "spdlog/include")]
-    shared = ["-shared", "-Xcompiler=-fPIC", f"-arch={architecture}", "-o", str(library)]
-    subprocess.run(["nvcc", *options, *folders, *shared, str(SOURCES / f"{name}.cu")], check=True)
+    usual = ["-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-shared", "-Xcompiler=-fPIC"]
+    files = [str(SOURCES / f"{name}.cu"), "-o", str(LIBRARIES / f"{name}.so")]
+    subprocess.run(["nvcc", *usual, *options, *files], check=True)
 
 
 class EntryPoint:

@@ -20,7 +20,9 @@ def empty(count: int, dtype: torch.dtype, device: torch.device) -> tuple[torch.T
 
 def addresses(memory: torch.Tensor) -> list[int]:
     """Of every rank's part of what `empty` has made."""
-    return symm_mem.rendezvous(memory, dist.distributed_c10d._get_default_group()).buffer_ptrs
+    starts = symm_mem.rendezvous(memory, dist.distributed_c10d._get_default_group()).buffer_ptrs
+    # Torch may have cut the tensor out of a larger allocation.
+    return [start + memory.data_ptr() - starts[dist.get_rank()] for start in starts]
 
 
 def allreduces(x: torch.Tensor, multicast: bool) -> dict[str, Call]:

@@ -47,17 +47,20 @@ def device_of(name: str, rank: int) -> torch.device:
     return torch.device("cuda", rank if name == OWN_GPU else 0)
 
 
+def nccl_shares_gpus() -> bool:
+    """Whether NCCL, from 2.30 on, has been told to take several ranks on one GPU."""
+    return os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+
+
 def environment_of(name: str, rank: int, world_size: int) -> dict[str, str]:
     variables = {"GLOO_SOCKET_IFNAME": "lo"}
     if name == CPU:
         variables |= {"CUDA_VISIBLE_DEVICES": "", "MYLIB_TEST_PLACEMENT": CPU}
     if name in (MPS, TIME_SLICED):
-        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-        variables |= {
-            "NCCL_HOSTID": f"mylib-test-{rank}",
-            "NCCL_SOCKET_IFNAME": "lo",
-            "NCCL_IB_DISABLE": "1",
-        }
+        variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        # NCCL refuses two ranks on one GPU, unless it is told not to or takes them for two hosts.
+        if not nccl_shares_gpus():
+            variables["NCCL_HOSTID"] = f"mylib-test-{rank}"
     if name == MPS:
         # With a third of a GPU, cuBLAS 13.1 leaves parts of some products unwritten.
         share = 100 / 2 ** (world_size - 1).bit_length()

@@ -1,0 +1,72 @@
+"""Times a DDP step whose backward pass overlaps its allreduces, on "car" and on "nccl".
+
+Ranks that share a GPU use NCCL's sockets. With NCCL 2.30 or later, NCCL_MULTI_RANK_GPU_ENABLE=1
+lets them use its peer memory transport, as GPUs of one host do.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import mylib
+from bench import common
+from mylib.testing import Context, Ranks, _placement
+
+WIDTH, LAYERS, BATCH, STEPS = 4096, 12, 2048, 3
+ALONE, THEIRS = "No allreduce", '"nccl"'
+# By default, NCCL carries messages as large as DDP's buckets.
+OURS: dict[str, dict[str, Any]] = {
+    '"car"': {},
+    '"car", max_bytes raised': {"max_bytes": 2**30},
+    '"car", max_bytes raised, max_blocks=16': {"max_bytes": 2**30, "max_blocks": 16},
+    '"car", max_bytes raised, max_blocks=4': {"max_bytes": 2**30, "max_blocks": 4},
+}
+
+
+def replicated(context: Context, group: Any) -> DistributedDataParallel:
+    torch.manual_seed(0)
+    place: dict[str, Any] = {"device": context.device, "dtype": torch.bfloat16}
+    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False, **place) for _ in range(LAYERS)))
+    return DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
+
+
+def step_of(model: DistributedDataParallel, batch: torch.Tensor, syncs: bool) -> Callable[[], None]:
+    def step() -> None:
+        model.zero_grad()
+        with contextlib.nullcontext() if syncs else model.no_sync():
+            model(batch).float().square().sum().backward()
+
+    return step
+
+
+def measure(context: Context) -> dict[str, Any]:
+    groups = dict.fromkeys((ALONE, THEIRS), dist.new_group(backend="nccl"))
+    for name, options in OURS.items():
+        groups[name] = dist.new_group(backend="car", pg_options=mylib.BackendOptions(**options))
+    models = {name: replicated(context, group) for name, group in groups.items()}
+    torch.manual_seed(context.rank + 1)
+    batch = torch.randn(BATCH, WIDTH, device=context.device, dtype=torch.bfloat16)
+    steps = {name: step_of(model, batch, name != ALONE) for name, model in models.items()}
+    times = common.race({name: common.on_clock(step, STEPS) for name, step in steps.items()})
+    gradients: dict[str, Any] = {name: next(models[name].parameters()).grad for name in models}
+    for name in OURS:
+        if not (gradients[name] - gradients[THEIRS]).norm() <= 0.01 * gradients[THEIRS].norm():
+            raise RuntimeError(f"{name} gave a wrong gradient")
+    over_sockets = context.placement != "own-gpu" and not _placement.nccl_shares_gpus()
+    link = "sockets" if over_sockets else "peer memory"
+    return {"where": f"{common.where(context)}; NCCL over {link}", "times": times}
+
+
+def main() -> None:
+    common.require_gpu()
+    with Ranks(2) as ranks:
+        result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    times = result["times"]
+    print(f"W = 2, {common.size_name(2 * LAYERS * WIDTH**2)} of gradients: {result['where']}\n")
+    rows = [(name, time / 1e3, times[THEIRS] / time) for name, time in times.items()]
+    common.print_table(["Backend", "Milliseconds a step", "Speed-up"], rows)
