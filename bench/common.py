@@ -77,7 +77,7 @@ def print_limit(what: str, ratios: Sequence[float], limit: float) -> None:
 
 def print_hung(names: Sequence[str]) -> None:
     if names:
-        print(f"These forms hung, and were left out from then on: {'; '.join(names)}", flush=True)
+        print(f"These forms hung, and the figures below lack them: {'; '.join(names)}", flush=True)
 
 
 def print_lowest_share(lowest: float, target: float) -> None:

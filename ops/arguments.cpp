@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "car/errors.h"
+#include "kernel.h"
 
 namespace mylib {
 namespace {
@@ -42,6 +43,13 @@ std::string nameOf(std::optional<car::Device> device) {
     return "an unsupported device";
   }
   return device->type == car::DeviceType::kCpu ? "cpu" : "cuda:" + std::to_string(device->index);
+}
+
+// The stable ABI does not say why an allocation has failed, but its arguments are known to be good.
+void checkAllocation(AOTITorchError result, const char* what) {
+  if (result != AOTI_TORCH_SUCCESS) {
+    throw OutOfMemory(std::string("torch is out of memory for ") + what);
+  }
 }
 
 }  // namespace
@@ -180,10 +188,10 @@ Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, bool byColum
     strides.back() = strides[0] * std::max<int64_t>(sizes[0], 1);
   }
   AtenTensorHandle result = nullptr;
-  checkTorch(aoti_torch_empty_strided(dims, sizes.data(), strides.data(), dtype,
+  checkAllocation(aoti_torch_empty_strided(dims, sizes.data(), strides.data(), dtype,
                                       get(aoti_torch_get_device_type, tensor),
                                       get(aoti_torch_get_device_index, tensor), &result),
-             "allocating the output (out of memory?)");
+             "the output");
   return Tensor(result);
 }
 
@@ -191,9 +199,9 @@ Tensor Tensor::bytesOnGpu(size_t count, int index) {
   const auto size = static_cast<int64_t>(count);
   const int64_t stride = 1;
   AtenTensorHandle result = nullptr;
-  checkTorch(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
+  checkAllocation(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
                                       aoti_torch_device_type_cuda(), index, &result),
-             "allocating a call's temporary memory (out of memory?)");
+             "a call's temporary memory");
   return Tensor(result);
 }
 

@@ -18,9 +18,15 @@ struct SourceLocation {
 // This is several times the size of a c10::Error.
 constexpr size_t kErrorBytes = 2048;
 
+// Torch 2.11 exports the type of its out-of-memory error only from the second library.
 void* findInTorch(const char* symbol) {
-  void* library = dlopen("libtorch_cpu.so", RTLD_NOW | RTLD_NOLOAD);
-  return library == nullptr ? nullptr : dlsym(library, symbol);
+  for (const char* name : {"libtorch_cpu.so", "libtorch_python.so"}) {
+    void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
+    if (void* found = library == nullptr ? nullptr : dlsym(library, symbol)) {
+      return found;
+    }
+  }
+  return nullptr;
 }
 
 // Torch 2.11 turns std::invalid_argument into ValueError, but 2.16 does that only for
@@ -53,6 +59,10 @@ void throwIndexError(const char* message) {
 
 void throwNotImplementedError(const char* message) {
   throwTorchError("_ZTIN3c1019NotImplementedErrorE", message);
+}
+
+void throwOutOfMemoryError(const char* message) {
+  throwTorchError("_ZTIN3c1016OutOfMemoryErrorE", message);
 }
 
 }  // namespace mylib

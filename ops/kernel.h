@@ -9,10 +9,17 @@
 
 namespace mylib {
 
+/// Torch could not allocate a tensor.
+class OutOfMemory : public car::Error {
+ public:
+  using car::Error::Error;
+};
+
 /// Each throws what torch turns into that Python error, unless this torch lacks it.
 void throwValueError(const char* message);
 void throwIndexError(const char* message);
 void throwNotImplementedError(const char* message);
+void throwOutOfMemoryError(const char* message);
 
 template <void (*kBody)(StableIValue*)>
 void kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
@@ -26,6 +33,9 @@ void kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
     throw;
   } catch (const car::Unsupported& error) {
     throwNotImplementedError(error.what());
+    throw;
+  } catch (const OutOfMemory& error) {
+    throwOutOfMemoryError(error.what());
     throw;
   }
 }

@@ -89,15 +89,19 @@ class Contenders:
             forms[f"{SGLANG}/{name}"] = registered if name.startswith("registered") else x, call
         return forms
 
-    def result_of(self, name: str, call: Callable[[], Tensor]) -> Tensor | None:
+    def result_of(self, name: str, call: Callable[[], Tensor], case: str) -> Tensor | None:
         """Gives None for a form that hangs."""
         sglang = self.sglang
-        return sglang.result_of(name, call) if sglang and name.startswith(SGLANG) else call()
+        if sglang and name.startswith(SGLANG):
+            return sglang.result_of(f"{name}, {case}", call)
+        return call()
 
-    def guarded(self, timers: dict[str, Timer]) -> dict[str, Timer]:
+    def guarded(self, timers: dict[str, Timer], case: str) -> dict[str, Timer]:
         sglang = self.sglang
         return {
-            name: sglang.guarded(name, timer) if sglang and name.startswith(SGLANG) else timer
+            name: sglang.guarded(f"{name}, {case}", timer)
+            if sglang and name.startswith(SGLANG)
+            else timer
             for name, timer in timers.items()
         }
 
@@ -108,8 +112,10 @@ def _reduced_in_place(x: Tensor) -> Tensor:
 
 
 def between_gemms(context: Context, contenders: Contenders, forms: Forms) -> dict[str, float]:
-    gemms = common.BetweenGemms(next(iter(forms.values()))[0], common.gate_after_gemm(context))
-    timers = contenders.guarded({name: gemms.timer(*form) for name, form in forms.items()})
+    x = next(iter(forms.values()))[0]
+    gemms = common.BetweenGemms(x, common.gate_after_gemm(context))
+    timers = {name: gemms.timer(*form) for name, form in forms.items()}
+    timers = contenders.guarded(timers, f"{common.size_name(x.nbytes)} between GEMMs")
     return {name: statistics.median(times) for name, times in gemms.rounds(timers).items()}
 
 
@@ -124,7 +130,7 @@ def measure(
         forms = contenders.forms(values.clone())
         for name, (given, call) in forms.items():
             given.copy_(values)
-            if (result := contenders.result_of(name, call)) is not None:
+            if (result := contenders.result_of(name, call, common.size_name(size))) is not None:
                 common.verify(name, result, expected)
         calls = common.calls_in_graph(size)
         timers = {name: common.in_graph(call, calls) for name, (_, call) in forms.items()}
@@ -132,7 +138,9 @@ def measure(
             f"floor/any/{name}": common.in_graph(call, calls)
             for name, call in common.copies_of(values).items()
         }
-        times["back to back"][size] = common.race(contenders.guarded(timers))
+        times["back to back"][size] = common.race(
+            contenders.guarded(timers, common.size_name(size))
+        )
         if with_gemms:
             times.setdefault("between GEMMs", {})[size] = between_gemms(context, contenders, forms)
     for comm in contenders.comms.values():

@@ -88,6 +88,16 @@ def beside_a_wait(context: Context, call: Call) -> Timer:
     return measure
 
 
+def on_a_new_stream(timer: Timer) -> Timer:
+    stream = torch.cuda.Stream()
+
+    def measure() -> float:
+        with torch.cuda.stream(stream):
+            return timer()
+
+    return measure
+
+
 def random(context: Context, size: int) -> Tensor:
     return torch.randn(size // 2, dtype=torch.bfloat16, device=context.device)
 
@@ -112,6 +122,8 @@ def measure(context: Context) -> dict[str, Any]:
     }
     with torch.inference_mode():
         times["inference"] = common.race(eager)
+        usual = common.on_clock(medium, EAGER_CALLS)
+        times["stream"] = common.race({"Default": usual, "Another": on_a_new_stream(usual)})
     pauses = [0, *PAUSES_IN_MICROSECONDS]
     times["late"] = common.race({f"{n} us": after_a_pause(context, graph, n) for n in pauses})
     group = dist.new_group(backend="nccl")
@@ -126,6 +138,7 @@ TITLES = {
     "graphs": "A graph of two calls on 8 KiB",
     "eager": "An eager call on 8 KiB, in grad mode",
     "inference": "An eager call on 8 KiB, in inference mode",
+    "stream": "An eager call on 1 MiB, in inference mode, by its stream",
     "late": f"{CALLS_AFTER_PAUSE} calls on 1 MiB, by how late a peer was before them",
     "beside": f"{GEMMS} GEMMs, by the call on 4 MiB that waits beside them",
 }

@@ -78,7 +78,7 @@ def measure(
         timers = {name: common.in_graph(call, count) for name, call in calls.items()}
         if sglang is not None:
             for settings, call in sglang.norms(x, residual, weight, EPS).items():
-                name = f"{SGLANG}, {settings}"
+                name = f"{SGLANG}, {settings}, {rows} tokens"
                 if (results := sglang.result_of(name, call)) is not None:
                     verify(name, results, expected)
                     timers[name] = sglang.guarded(name, common.in_graph(call, count))

@@ -72,7 +72,7 @@ class Sglang:
         self._filler = torch.full((2 * MIB,), 0x3F, dtype=torch.uint8).pin_memory()
         self._side = torch.cuda.Stream()
         self.hung: set[str] = set()
-        """The forms that have hung. They are not run again."""
+        """The forms that have hung, each with its case. They are not run again in that case."""
         self._reset()
 
     def allreduces(self, x: Tensor, registered: Tensor) -> dict[str, Callable[[], Tensor]]:

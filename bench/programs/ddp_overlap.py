@@ -19,13 +19,25 @@ from mylib.testing import Context, Ranks, _placement
 
 WIDTH, LAYERS, BATCH, STEPS = 4096, 12, 2048, 3
 ALONE, THEIRS = "No allreduce", '"nccl"'
+BLOCK_LIMITS = [16, 4]
 # By default, NCCL carries messages as large as DDP's buckets.
-OURS: dict[str, dict[str, Any]] = {
-    '"car"': {},
-    '"car", max_bytes raised': {"max_bytes": 2**30},
-    '"car", max_bytes raised, max_blocks=16': {"max_bytes": 2**30, "max_blocks": 16},
-    '"car", max_bytes raised, max_blocks=4': {"max_bytes": 2**30, "max_blocks": 4},
-}
+RAISED = 2**30
+
+
+def groups_of_both_backends() -> dict[str, Any]:
+    def ours(**options: Any) -> Any:
+        return dist.new_group(backend="car", pg_options=mylib.BackendOptions(**options))
+
+    groups = dict.fromkeys((ALONE, THEIRS), dist.new_group(backend="nccl"))
+    groups |= {'"car"': ours(), '"car", max_bytes raised': ours(max_bytes=RAISED)}
+    for limit in BLOCK_LIMITS:
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.max_ctas = limit
+        groups[f'"nccl", max_ctas={limit}'] = dist.new_group(backend="nccl", pg_options=options)
+        groups[f'"car", max_bytes raised, max_blocks={limit}'] = ours(
+            max_bytes=RAISED, max_blocks=limit
+        )
+    return groups
 
 
 def replicated(context: Context, group: Any) -> DistributedDataParallel:
@@ -45,16 +57,13 @@ def step_of(model: DistributedDataParallel, batch: torch.Tensor, syncs: bool) ->
 
 
 def measure(context: Context) -> dict[str, Any]:
-    groups = dict.fromkeys((ALONE, THEIRS), dist.new_group(backend="nccl"))
-    for name, options in OURS.items():
-        groups[name] = dist.new_group(backend="car", pg_options=mylib.BackendOptions(**options))
-    models = {name: replicated(context, group) for name, group in groups.items()}
+    models = {name: replicated(context, group) for name, group in groups_of_both_backends().items()}
     torch.manual_seed(context.rank + 1)
     batch = torch.randn(BATCH, WIDTH, device=context.device, dtype=torch.bfloat16)
     steps = {name: step_of(model, batch, name != ALONE) for name, model in models.items()}
     times = common.race({name: common.on_clock(step, STEPS) for name, step in steps.items()})
     gradients: dict[str, Any] = {name: next(models[name].parameters()).grad for name in models}
-    for name in OURS:
+    for name in gradients.keys() - {ALONE}:
         if not (gradients[name] - gradients[THEIRS]).norm() <= 0.01 * gradients[THEIRS].norm():
             raise RuntimeError(f"{name} gave a wrong gradient")
     over_sockets = context.placement != "own-gpu" and not _placement.nccl_shares_gpus()

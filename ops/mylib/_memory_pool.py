@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mylib import _torch_private
+from mylib import _torch_modes, _torch_private
 from mylib._native import private
 
 # Torch keeps tensors of up to 1 MiB in small segments, and those of up to 10 MiB in large ones.
@@ -33,7 +33,9 @@ def make(handle: int, device: torch.device, nbytes: Any) -> torch.cuda.MemPool:
     except BaseException:
         private.close_pool(number)
         raise
-    weakref.finalize(pool, private.close_pool, number).atexit = False
+    # The pool may be collected while a function is traced, which must not record the closing.
+    finalizer = weakref.finalize(pool, _torch_modes.run_without_modes, private.close_pool, number)
+    finalizer.atexit = False
     return pool
 
 

@@ -122,7 +122,7 @@ def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
     return getattr(backend, "wrapped_pg", backend)
 
 
-def gloo_and_nccl(place: Any, timeout: timedelta | None) -> dict[str, Any]:
+def gloo_and_nccl(place: Any, timeout: timedelta | None, max_blocks: int | None) -> dict[str, Any]:
     """By device type. NCCL connects at its first call, and only where there is a GPU."""
     member = (place.rank, place.size)
     api: Any = c10d
@@ -134,6 +134,8 @@ def gloo_and_nccl(place: Any, timeout: timedelta | None) -> dict[str, Any]:
         options._timeout = timeout
         options.global_ranks_in_group = place.global_ranks
         options.group_name = place.name
+        if max_blocks is not None:
+            options.config.max_ctas = min(max_blocks, 2**31 - 1)
         # Where torch has both, only the lazy one lets two ranks talk without the others.
         nccl = getattr(api, "ProcessGroupNCCLLazy", api.ProcessGroupNCCL)
         backends["cuda"] = nccl(dist.PrefixStore("nccl", place.store), *member, options)

@@ -19,6 +19,7 @@ from torch._C import (
     is_grad_enabled,
     is_inference_mode_enabled,
 )
+from torch._C._dynamo import eval_frame
 from torch._ops import OpOverloadPacket
 from torch.autograd import forward_ad
 
@@ -52,6 +53,14 @@ class _InPlace(OpOverloadPacket[..., Any]):
         with _AutoDispatchBelowADInplaceOrView():
             self._op(*args, **options)
         torch.autograd.graph.increment_version(args[0])
+
+
+# Where Dynamo has given a function up, it still tries to compile the functions that this one calls.
+for _kind in (_OutOfPlace, _InPlace):
+    eval_frame.set_code_exec_strategy(
+        _kind.__call__.__code__,
+        eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP),
+    )
 
 
 def install(packet: Any, in_place: bool = False) -> None:

@@ -132,7 +132,8 @@ def measure(
             }
             rounds[size] = _rounds_of(context, forms, x, untuned.name)
             found = times[size] = {k: statistics.median(each) for k, each in rounds[size].items()}
-            if found.get("pull_one_shot", 0) > _HOPELESS * found["pull_two_shot"]:
+            # Noise can make a time very short, but not in all rounds.
+            if found.get("pull_one_shot", 0) > _HOPELESS * max(rounds[size]["pull_two_shot"]):
                 del comms["pull_one_shot"]
         for comm in comms.values():
             comm.check()

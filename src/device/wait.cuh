@@ -180,9 +180,15 @@ struct WaitState {
   bool over = false;
 };
 
-/// A wait for kSomePeer lasts this much longer, so that one that can name the peer ends first. Once
-/// any peer is gone, it lasts only this long: that peer may have been the sender.
+/// A wait that cannot name the late rank lasts this much longer, so that one that can ends first.
+/// Once any peer is gone, a wait for kSomePeer lasts only this long: that may have been the sender.
 inline constexpr int kGraceTicks = 100;
+
+/// A peer that has arrived in the background sends nothing until all others have arrived too.
+__device__ inline bool mayBeLate(const Group& group, uint64_t step, int peer) {
+  return peer != kSomePeer &&
+         !(hasHeaps(group) && loadRelaxed(&ownControl(group).arrivals[peer]) == step);
+}
 
 __device__ __noinline__ inline WaitState checkDeadline(const Group& group, uint64_t step,
                                                        int awaited, WaitState wait) {
@@ -197,7 +203,8 @@ __device__ __noinline__ inline WaitState checkDeadline(const Group& group, uint6
   wait.over = true;
   const int waited = max(static_cast<int>(now - wait.since), 0);
   const bool named = awaited != kSomePeer;
-  const bool late = waited - (named ? 0 : kGraceTicks) > static_cast<int>(group.timeoutTicks);
+  const int overdue = waited - static_cast<int>(group.timeoutTicks);
+  const bool late = overdue > kGraceTicks || (overdue > 0 && mayBeLate(group, step, awaited));
   const bool graceIsOver = late || static_cast<uint16_t>(now - wait.wholeAt) > kGraceTicks;
   // A peer may answer and then leave. So it must have been gone before the polls that failed.
   if (named ? (wait.gone >> awaited & 1) != 0 : wait.gone != 0 && graceIsOver) {

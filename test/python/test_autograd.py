@@ -121,3 +121,19 @@ def test_torchscript_takes_the_operator(ctx):
     source = "def twice(x):\n    return torch.ops.mylib.car_allreduce(x) * 2\n"
     twice = torch.jit.CompilationUnit(source).twice
     assert twice(torch.ones(3, device=ctx.device)).tolist() == [4, 4, 4]
+
+
+@on_ranks(2)
+def test_dynamo_compiles_nothing_of_a_call_in_a_function_that_it_skips(ctx):
+    @torch.compiler.disable(recursive=False)
+    def skipped(x):
+        allreduce_(x)
+        return allreduce(x)
+
+    compiled = torch.compile(lambda x: skipped(x), backend="eager")
+    assert compiled(torch.ones(1, device=ctx.device)).item() == 4
+    frames = [
+        torch._dynamo.eval_frame._debug_get_cache_entry_list(type(op).__call__.__code__)
+        for op in (allreduce, allreduce_)
+    ]
+    assert frames == [[], []]

@@ -143,3 +143,15 @@ def test_a_mismatch_in_the_background_is_an_error(ctx):
         dist.barrier()
     assert "200000" in error
     assert "1000" in error
+
+
+@needs_gpu
+@on_ranks(3)
+def test_a_timeout_names_the_late_rank_and_not_one_that_waits_in_the_background(ctx):
+    stream = torch.cuda.Stream() if ctx.rank == 0 else torch.cuda.default_stream()
+    with connect(ctx, timeout=1) as comm, torch.cuda.stream(stream):
+        if ctx.rank < 2:
+            call, _ = prepare(comm, "two_shot")
+            time.sleep(0.3 * (ctx.rank == 0))
+            assert "waiting for rank 2" in error_of(comm, call)
+        dist.barrier()

@@ -36,6 +36,13 @@ def test_the_cpu_has_no_pool(ctx):
         assert allreduce(torch.ones(1), group_name=comm.name).item() == 2
 
 
+@on_ranks(2)
+def test_an_output_that_cannot_be_allocated_raises_torchs_error(ctx):
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory for the output"):
+        allreduce(torch.ones(1, device=ctx.device).expand(2**46))
+    assert allreduce(torch.ones(1, device=ctx.device)).item() == 2
+
+
 @needs_gpu
 @on_ranks(2)
 def test_sizes_that_differ_are_refused(ctx):
@@ -75,6 +82,8 @@ def test_a_full_pool_raises_torchs_error_and_takes_memory_back(ctx):
         small = torch.ones(8, device="cuda")
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(5 * MIB, device="cuda")
+        with pytest.raises(torch.OutOfMemoryError, match="out of memory for the output"):
+            allreduce(halves[0])
         del halves[0]
         halves.append(torch.full((5 * MIB,), 2.0, device="cuda"))
     assert sum(map(len, segments_of(pool))) == 42 * MIB

@@ -82,6 +82,13 @@ def run_snippets(ctx, folder):
     # The ranks have their process group already.
     ctx.comm.close()
     assert_close(run("operators.md", x=x)["y"], 2 * x)
+    if ctx.device.type == "cuda":
+        with mylib.init() as comm:
+            found = run("operators.md", comm=comm)
+            found["graph"].replay()
+            assert_close(found["y"], 2 * found["x"] @ found["x"].T, rtol=1e-4, atol=1e-2)
+    else:
+        counts["operators.md"] += 1  # A memory pool needs a GPU.
     with mock.patch.object(dist, "init_process_group"):
         assert_close(run("README.md", x=x)["y"], 2 * x, rtol=0, atol=0.1)
     return counts

@@ -110,7 +110,9 @@ class Collectives:
         self._block: Block | None = None
         member, timeout = (place.rank, place.size), settings._timeout or place.timeout
         store = _store.fresh(place.store, *member, timeout.total_seconds(), "to join the group")
-        self._fallback = Fallback.open(dataclasses.replace(place, store=store), timeout)
+        self._fallback = Fallback.open(
+            dataclasses.replace(place, store=store), timeout, settings.max_blocks
+        )
         name = name_for(place.name)
         self._channels = {
             "cpu": Channel(store, *member, name, "cpu", settings),

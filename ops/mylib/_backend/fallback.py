@@ -37,8 +37,8 @@ class Fallback:
     """For the options of each call."""
 
     @classmethod
-    def open(cls, place: Place, timeout: timedelta | None) -> "Fallback":
-        backends = _torch_distributed.gloo_and_nccl(place, timeout)
+    def open(cls, place: Place, timeout: timedelta | None, max_blocks: int | None) -> "Fallback":
+        backends = _torch_distributed.gloo_and_nccl(place, timeout, max_blocks)
         group = dist.ProcessGroup(place.store, place.rank, place.size)
         _torch_distributed.give_backends(group, backends)
         return cls(place.rank, place.size, backends, group)

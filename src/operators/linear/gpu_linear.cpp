@@ -88,8 +88,11 @@ void overlap(const GpuCall& on, const LinearState& state, const std::vector<Tile
       state.gemms.run(tiles[i].gemm, on.stream);
       state.multiplied.set(on.stream);
       state.multiplied.await(side);
-      exchange(on.with(on.resources, i + 1 < tiles.size() ? narrow : on.group, on.route, side),
-               tiles[i]);
+      GpuCall part =
+          on.with(on.resources, i + 1 < tiles.size() ? narrow : on.group, on.route, side);
+      // After the first tile, no peer is far behind.
+      part.inBackground = on.inBackground && i == 0;
+      exchange(part, tiles[i]);
       state.exchanged.at(i % 2).set(side);
     }
   } catch (...) {
