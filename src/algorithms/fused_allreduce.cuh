@@ -46,6 +46,9 @@ bool launchRow(FusedLaunch& call, const typename S::Args& source,
   }
 }
 
+template <template <class> class End, class T>
+concept Accepts = requires { typename End<T>; };
+
 /// Queues the kernel with `SourceOf<T>` and `EpilogueOf<T>` for the call's dtype T. Returns false,
 /// with nothing queued, if either rejects T or the method cannot serve them. All ranks get the same
 /// answer. The caller chooses the grid for an epilogue that is not elementwise.
@@ -54,10 +57,7 @@ template <template <class> class SourceOf, template <class> class EpilogueOf,
 [[nodiscard]] bool launchFused(FusedLaunch call, const SourceArgs& source = {},
                                const EpilogueArgs& epilogue = {}) {
   return visit(call.task.reduction.dtype, [&]<class T>(T /*type*/) {
-    if constexpr (requires {
-                    typename SourceOf<T>;
-                    typename EpilogueOf<T>;
-                  }) {
+    if constexpr (Accepts<SourceOf, T> && Accepts<EpilogueOf, T>) {
       return launchRow<SourceOf<T>, EpilogueOf<T>>(call, source, epilogue);
     } else {
       return false;

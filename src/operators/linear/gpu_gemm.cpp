@@ -107,6 +107,15 @@ bool hasSmallClusters(const blas::Algorithm& algorithm) {
       form.scalesRows ? ", and without Hopper and cuBLAS 12.9 give each matrix one scale" : ""));
 }
 
+bool isUnderMps(int gpu) {
+  int enabled = 0;
+  // Drivers before CUDA 12.3 do not know this attribute.
+  if (cudaDeviceGetAttribute(&enabled, cudaDevAttrMpsEnabled, gpu) != cudaSuccess) {
+    cudaGetLastError();
+  }
+  return enabled != 0 || std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") != nullptr;
+}
+
 }  // namespace
 
 struct Gemms::Plan {
@@ -182,8 +191,7 @@ std::shared_ptr<Gemms::Plan> Gemms::makePlan(const Form& form) {
 // of the product unwritten. Planning for fewer multiprocessors brings up other kernels.
 bool Gemms::choose(Plan& plan, blas::Object preference, int multiprocessors) const {
   const blas::Api& api = blas::api();
-  const bool underMps = attributeOf(gpu_, cudaDevAttrMpsEnabled) != 0 ||
-                        std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") != nullptr;
+  const bool underMps = isUnderMps(gpu_);
   const int most =
       multiprocessors > 0 ? multiprocessors : attributeOf(gpu_, cudaDevAttrMultiProcessorCount);
   for (int target = most; target > 0; --target) {
