@@ -13,31 +13,61 @@ constexpr int kProtocolVersion = 9;
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
-Settings settingsOf(const Options& options, int worldSize) {
+Settings settingsOf(const Options& options, Transport transport, int worldSize) {
   return {{"the library's protocol version", concat(kProtocolVersion)},
           {"world_size", concat(worldSize)},
           {"the device type", concat(name(options.device.type))},
           {"max_bytes", options.maxBytes ? concat(*options.maxBytes) : "the default"},
           {"deterministic", options.deterministic ? "true" : "false"},
-          {"transport", concat(name(options.transport))},
+          {"transport", concat(name(transport))},
           {"max_blocks", options.maxBlocks ? concat(*options.maxBlocks) : "the default"}};
 }
 
-bool wantsChecks() {
-  const char* value = std::getenv("MYLIB_CHECK");
-  return value != nullptr && std::string_view(value) == "1";
+// An unset variable counts as an empty one.
+std::string_view environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
+
+Transport transportOf(const Options& options) {
+  const std::string_view asked = environment("MYLIB_TRANSPORT");
+  if (options.device.type == DeviceType::kCpu || options.transport != Transport::kAuto ||
+      asked.empty()) {
+    return options.transport;
+  }
+  for (const Transport transport :
+       {Transport::kAuto, Transport::kP2p, Transport::kHost, Transport::kNccl}) {
+    if (asked == name(transport)) {
+      return transport;
+    }
+  }
+  throw std::invalid_argument(
+      concat("MYLIB_TRANSPORT must be 'auto', 'p2p', 'host' or 'nccl', not '", asked, "'"));
+}
+
+// Users set these for NCCL where peer access is advertised but broken.
+std::string peerAccessVeto() {
+  if (environment("NCCL_P2P_DISABLE") == "1") {
+    return "NCCL_P2P_DISABLE=1";
+  }
+  const std::string_view level = environment("NCCL_P2P_LEVEL");
+  return level == "LOC" || level == "0" ? concat("NCCL_P2P_LEVEL=", level) : "";
 }
 
 }  // namespace
 
 Agreement agree(Bootstrap& bootstrap, const Options& options) {
-  const Settings settings = settingsOf(options, bootstrap.worldSize());
+  const Transport transport = transportOf(options);
+  const Settings settings = settingsOf(options, transport, bootstrap.worldSize());
   MessageWriter card;
   for (const auto& [setting, value] : settings) {
     card.putText(value);
   }
-  const auto cards =
-      bootstrap.allGather(card.put(Process::self()).putText(hostId()).put(wantsChecks()).bytes());
+  const auto cards = bootstrap.allGather(card.put(Process::self())
+                                             .putText(peerAccessVeto())
+                                             .putText(hostId())
+                                             .put(environment("MYLIB_CHECK") == "1")
+                                             .bytes());
   std::vector<MessageReader> readers(cards.begin(), cards.end());
   // Returns the first rank whose next text differs from rank 0's, or 0.
   std::vector<std::string> texts(cards.size());
@@ -63,8 +93,14 @@ Agreement agree(Bootstrap& bootstrap, const Options& options) {
                                    .deterministic = options.deterministic,
                                    .maxBytes = options.maxBytes,
                                    .maxBlocks = options.maxBlocks},
-                      .transport = options.transport,
+                      .transport = transport,
                       .neighbours = nullptr};
+  for (size_t rank = 0; rank < readers.size(); ++rank) {
+    const std::string veto = readers[rank].getText();
+    if (!veto.empty() && transport == Transport::kAuto && agreement.whyNoPeerAccess.empty()) {
+      agreement.whyNoPeerAccess = concat("rank ", rank, " has ", veto);
+    }
+  }
   if (const auto peer = dissenter()) {
     agreement.topology.whyNoPeerMemory = concat("ranks 0 and ", peer, " are on different hosts");
     agreement.hosts = Hosts::of(texts, bootstrap.rank());

@@ -34,7 +34,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
                    options.loadNccl ? GpuSetup::Nccl::kLoad : GpuSetup::Nccl::kIfLoaded),
         patience_(bootstrap.patience()),
         borrow_(options.borrow ? options.borrow : borrowOnStream) {
-    if (hosts && !options.deterministic && options.transport == Transport::kAuto) {
+    if (hosts && !options.deterministic) {
       resources_.connectHosts(bootstrap, *hosts);
     }
     if (resources_.neighbours) {
@@ -160,7 +160,8 @@ std::shared_ptr<Engine> makeCudaEngine(Bootstrap& bootstrap, Agreement agreement
   bootstrap.together([&] { gpu = Gpu::open(options.device.index); });
   const GpuScope scope(gpu);
   const BesideCapture besideCapture;
-  const std::optional<Hosts> hosts = agreement.hosts;
+  const std::optional<Hosts> hosts =
+      agreement.transport == Transport::kAuto ? agreement.hosts : std::nullopt;
   return {new CudaEngine(bootstrap, std::move(agreement), hosts, gpu, options),
           [gpu](CudaEngine* engine) {
             // At exit the driver may be gone, and the engine's resources with it.

@@ -51,7 +51,10 @@ class Engine {
 /// What the ranks have agreed on, and found out about each other, before an engine is made.
 struct Agreement {
   Topology topology;
+  /// This is the option's transport, or else that of MYLIB_TRANSPORT.
   Transport transport = Transport::kAuto;
+  /// This says why a rank's environment rules peer access out, if it does.
+  std::string whyNoPeerAccess{};
   /// Whether calls are compared even where that costs an exchange.
   bool checkCalls = false;
   /// This is null if the ranks span hosts or cannot share memory, as `whyNoPeerMemory` then says.

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 
 #include "exchange/control_kernels.h"
 #include "format/text.h"
@@ -47,7 +48,7 @@ GpuSetup::GpuSetup(Bootstrap& bootstrap, Agreement agreement, const Gpu& device,
   });
   if (group.worldSize > 1) {
     surveyGpus(bootstrap);
-    connectHeaps(bootstrap, agreement.transport);
+    connectHeaps(bootstrap, agreement.transport, agreement.whyNoPeerAccess);
     connectNccl(bootstrap, wanted);
   }
   if (heap_.bytes > 0) {
@@ -180,7 +181,7 @@ void GpuSetup::surveyGpus(Bootstrap& bootstrap) {
   isCrowded = mostOnOne > 2;
   int blocks = multiprocessorShare(attributeOf(gpu.index, cudaDevAttrMultiProcessorCount),
                                    ranksOn(own.uuid));
-  const bool overPcie = reachesAnyOverPcie(gpu.index, ids);
+  const bool overPcie = neighbours && reachesAnyOverPcie(gpu.index, ids);
   for (const auto& card : bootstrap.allGather(MessageWriter().put(blocks).put(overPcie).bytes())) {
     MessageReader theirs(card);
     blocks = std::min(blocks, theirs.get<int>());
@@ -197,7 +198,8 @@ std::string GpuSetup::hardware() const {
                 sharesGpus_ ? ", ranks sharing a GPU" : "");
 }
 
-void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport) {
+void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport,
+                            const std::string& whyNoPeerAccess) {
   std::string& whyNot = topology.whyNoPeerMemory;
   if (transport == Transport::kNccl) {
     whyNot = "transport 'nccl' was asked for";
@@ -207,10 +209,14 @@ void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport) {
   if (whyNot.empty()) {
     PeerMemory onGpus(gpu);
     PinnedMemory onHost(gpu);
-    whyNot = transport == Transport::kHost ? "transport 'host' was asked for"
-                                           : tryHeaps(bootstrap, onGpus);
+    whyNot = transport == Transport::kHost ? "transport 'host' was asked for" : whyNoPeerAccess;
+    if (whyNot.empty()) {
+      const HeapFault fault = tryHeaps(bootstrap, onGpus);
+      whyNot = fault.reason;
+      losesPeerWrites_ = fault.wasMapped;
+    }
     if (!whyNot.empty() && transport != Transport::kP2p) {
-      const std::string problem = tryHeaps(bootstrap, onHost);
+      const std::string problem = tryHeaps(bootstrap, onHost).reason;
       topology.heapsOnHost = group.heapsOnHost = problem.empty();
       if (!problem.empty()) {
         whyNot = transport == Transport::kHost ? problem
@@ -224,7 +230,7 @@ void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport) {
   }
 }
 
-std::string GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
+GpuSetup::HeapFault GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
   const size_t bytes = HeapMap::bytes(group.worldSize);
   try {
     heap_ = makeHeap(neighbours->mesh, memory, bytes, [&](const Mapping& own) {
@@ -236,9 +242,9 @@ std::string GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
     group.setHeaps([&](int rank) { return heap_.parts[rank].get(); });
     probeHeaps(bootstrap);
   } catch (const Unavailable& error) {
-    heap_ = {};
+    const bool wasMapped = std::exchange(heap_, {}).bytes > 0;
     group.setHeaps([](int /*rank*/) { return nullptr; });
-    return error.what();
+    return {error.what(), wasMapped};
   }
   workspaceBytes += bytes;
   seenAt = heap_.seenAt;
@@ -270,7 +276,13 @@ void GpuSetup::connectNccl(Bootstrap& bootstrap, Nccl wanted) {
     if (wanted == Nccl::kNone) {
       throw Unavailable("it is not wanted");
     }
-    nccl = std::make_unique<NcclLink>(bootstrap, wanted == Nccl::kLoad, topology.maxBlocks);
+    // NCCL trusts the driver's word on peer access, and would hang in its first call.
+    if (losesPeerWrites_) {
+      throw Unavailable("it would use the peer access that loses writes; set NCCL_P2P_DISABLE=1");
+    }
+    const NcclLink::Setup setup{[wanted] { return nccl::findApi(wanted == Nccl::kLoad); },
+                                std::bind_front(runOnGpu, gpu), topology.maxBlocks};
+    nccl = std::make_unique<NcclLink>(bootstrap, setup);
     // Connecting takes time and memory, so it is done early only where it may fail.
     const auto doubts = bootstrap.allGather(NcclLink::mayLackSharedMemory() ? "yes" : "");
     if (topology.hasHeaps() && std::ranges::count(doubts, "yes") > 0) {

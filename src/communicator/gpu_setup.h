@@ -35,13 +35,19 @@ class GpuSetup : public GpuResources {
   size_t workspaceBytes = 0;
 
  private:
+  struct HeapFault {
+    /// This is empty if the heaps are there.
+    std::string reason;
+    /// Whether all ranks could map the heaps, and only the test of them has failed.
+    bool wasMapped = false;
+  };
+
   std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap) const;
   void makeLocalMemory(bool checkCalls);
   /// Sizes the grids, and finds the kind of link.
   void surveyGpus(Bootstrap& bootstrap);
-  void connectHeaps(Bootstrap& bootstrap, Transport transport);
-  /// Returns why the heaps cannot be in `memory`, or an empty string once they are there.
-  std::string tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
+  void connectHeaps(Bootstrap& bootstrap, Transport transport, const std::string& whyNoPeerAccess);
+  HeapFault tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
   void probeHeaps(Bootstrap& bootstrap);
   void connectNccl(Bootstrap& bootstrap, Nccl wanted);
   void fill(void* data, int byte, size_t bytes) const;
@@ -49,6 +55,7 @@ class GpuSetup : public GpuResources {
 
   std::string gpuName_;
   bool sharesGpus_ = false;
+  bool losesPeerWrites_ = false;
   std::shared_ptr<CUstream_st> stream_;
   /// This is null once the State is kept forever.
   Mapping state_;

@@ -107,6 +107,12 @@ GpuScope::~GpuScope() {
   }
 }
 
+void runOnGpu(const Gpu& gpu, const std::function<void()>& job) {
+  const GpuScope scope(gpu);
+  const BesideCapture besideCapture;
+  job();
+}
+
 bool isCapturing(cudaStream_t stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   // The default stream answers with an error while a stream that it would wait for is capturing.

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <functional>
 #include <memory>
 
 namespace car {
@@ -77,6 +78,10 @@ class BesideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+/// Runs `job` with the GPU current, as a thread must that has just started and may run beside a
+/// capture. Without that, CUDA and NCCL open a context on GPU 0.
+void runOnGpu(const Gpu& gpu, const std::function<void()>& job);
 
 using Event = std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)>;
 

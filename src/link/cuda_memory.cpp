@@ -13,11 +13,7 @@ Mapping releasedInBackground(const Gpu& gpu, void* data, const Release& release)
   return {static_cast<std::byte*>(data),
           [gpu, release, generation = forkGeneration()](std::byte* /*data*/) {
             if (generation == forkGeneration()) {
-              runInBackground([gpu, release] {
-                const GpuScope scope(gpu);
-                const BesideCapture besideCapture;
-                release();
-              });
+              runInBackground([gpu, release] { runOnGpu(gpu, release); });
             }
           }};
 }

@@ -1,8 +1,7 @@
 #include "link/gpu_identity.h"
 
-#include <algorithm>
-
 #include "link/cuda_api.h"
+#include "link/nvml.h"
 
 namespace car {
 
@@ -15,9 +14,10 @@ GpuIdentity identityOf(int gpu) {
 bool reachesAnyOverPcie(int gpu, const std::vector<std::string>& uuids) {
   int count = 0;
   checkCuda(cudaGetDeviceCount(&count), "counting the GPUs");
+  std::vector<std::string> hidden = uuids;
   for (int other = 0; other < count; ++other) {
     int atomics = 1;
-    if (other != gpu && std::ranges::count(uuids, identityOf(other).uuid) > 0) {
+    if (std::erase(hidden, identityOf(other).uuid) > 0 && other != gpu) {
       checkCuda(
           cudaDeviceGetP2PAttribute(&atomics, cudaDevP2PAttrNativeAtomicSupported, gpu, other),
           "asking about a link between GPUs");
@@ -26,7 +26,8 @@ bool reachesAnyOverPcie(int gpu, const std::vector<std::string>& uuids) {
       return true;
     }
   }
-  return false;
+  const auto api = hidden.empty() ? std::nullopt : nvml::findApi();
+  return api && nvml::lacksNvlinkToAny(*api, identityOf(gpu).uuid, hidden);
 }
 
 }  // namespace car

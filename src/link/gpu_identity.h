@@ -14,7 +14,8 @@ struct GpuIdentity {
 
 GpuIdentity identityOf(int gpu);
 
-/// Whether a link to any visible GPU of `uuids` lacks native atomics, which is taken to mean PCIe.
+/// Whether any of the host's GPUs in `uuids` is reached over PCIe. A link to a visible GPU is taken
+/// for PCIe if it lacks native atomics, and NVML is asked about the others.
 bool reachesAnyOverPcie(int gpu, const std::vector<std::string>& uuids);
 
 }  // namespace car

@@ -17,11 +17,11 @@ constexpr Seconds kTeardownPatience{2};
 
 }  // namespace
 
-NcclLink::NcclLink(Bootstrap& bootstrap, bool mayLoad, std::optional<int> maxBlocks)
-    : patience_(bootstrap.patience()) {
+NcclLink::NcclLink(Bootstrap& bootstrap, const Setup& setup)
+    : onGpu_(setup.onGpu), patience_(bootstrap.patience()) {
   nccl::UniqueId id{};
   bootstrap.together([&] {
-    api_ = nccl::findApi(mayLoad);
+    api_ = setup.findApi();
     if (bootstrap.rank() == 0) {
       if (const nccl::Result result = api_.getUniqueId(&id); result != nccl::kSuccess) {
         throw Error(describe(result));
@@ -33,7 +33,7 @@ NcclLink::NcclLink(Bootstrap& bootstrap, bool mayLoad, std::optional<int> maxBlo
   try {
     bootstrap.together([&] {
       nccl::Config config;
-      config.maxCtas = maxBlocks.value_or(config.maxCtas);
+      config.maxCtas = setup.maxBlocks.value_or(config.maxCtas);
       const nccl::Result started =
           api_.commInitRankConfig(&comm_, bootstrap.worldSize(), id, bootstrap.rank(), &config);
       if (comm_ == nullptr) {
@@ -54,12 +54,9 @@ NcclLink::~NcclLink() {
   if (aborted_.valid()) {
     aborted_.wait_for(kTeardownPatience);
   } else if (comm_ != nullptr) {
-    runInBackground(
-        [destroy = api_.commDestroy, comm = comm_] {
-          const BesideCapture besideCapture;
-          destroy(comm);
-        },
-        kTeardownPatience);
+    runInBackground([onGpu = onGpu_, destroy = api_.commDestroy,
+                     comm = comm_] { onGpu([&] { destroy(comm); }); },
+                    kTeardownPatience);
   }
 }
 
@@ -174,9 +171,8 @@ void NcclLink::abort(Seconds patience) {
   }
   if (comm != nullptr) {
     runInBackground(
-        [abort = api_.commAbort, comm, done] {
-          const BesideCapture besideCapture;
-          abort(comm);
+        [onGpu = onGpu_, abort = api_.commAbort, comm, done] {
+          onGpu([&] { abort(comm); });
           done->set_value();
         },
         patience);

@@ -16,8 +16,17 @@ class NcclLink {
  public:
   using Call = std::function<nccl::Result(const nccl::Api&, nccl::Comm)>;
 
+  /// What a link needs from outside. Tests replace NCCL and the GPU here.
+  struct Setup {
+    /// Throws Error if there is no NCCL.
+    std::function<nccl::Api()> findApi;
+    /// Runs a job with the rank's GPU current. Threads that outlive the link call it.
+    std::function<void(const std::function<void()>&)> onGpu;
+    std::optional<int> maxBlocks;
+  };
+
   /// Collective, on the current GPU. Throws Unavailable on all ranks if NCCL is missing or refuses.
-  NcclLink(Bootstrap& bootstrap, bool mayLoad, std::optional<int> maxBlocks);
+  NcclLink(Bootstrap& bootstrap, const Setup& setup);
   NcclLink(const NcclLink&) = delete;
   NcclLink& operator=(const NcclLink&) = delete;
   ~NcclLink();
@@ -51,6 +60,7 @@ class NcclLink {
   std::string describe(nccl::Result result) const;
 
   nccl::Api api_{};
+  decltype(Setup::onGpu) onGpu_;
   Patience patience_;
   std::mutex mutex_;
   /// The communicator is null once it has been aborted.

@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <numeric>
 #include <utility>
 
@@ -27,8 +28,8 @@ void dropPeerWrites(int gpu) {
   };
 }
 
-void expectHostMemory(Rank& rank, const char* reason) {
-  const auto communicator = rank.connect();
+std::unique_ptr<Communicator> expectHostMemory(Rank& rank, const char* reason) {
+  auto communicator = rank.connect();
   for (const int64_t count : {10, 300000}) {
     std::vector<float> values(count);
     std::iota(values.begin(), values.end(), static_cast<float>(rank.index));
@@ -45,6 +46,7 @@ void expectHostMemory(Rank& rank, const char* reason) {
     }
     EXPECT_TRUE(rank.download<float>(data, count) == values);
   }
+  return communicator;
 }
 
 TEST_P(BrokenPeerAccess, LostWritesSendAllRanksToHostMemory) {
@@ -52,7 +54,22 @@ TEST_P(BrokenPeerAccess, LostWritesSendAllRanksToHostMemory) {
     if (rank.index == 1) {
       dropPeerWrites(rank.device.index);
     }
-    expectHostMemory(rank, "was lost");
+    const auto communicator = expectHostMemory(rank, "was lost");
+    const int64_t none = 0;
+    const std::string error = thrownBy<std::invalid_argument>([&] {
+      communicator->explain({nullptr, DType::kFloat32, {&none, 1}},
+                            {.algorithm = Algorithm::kNccl});
+    });
+    EXPECT_PRED_FORMAT2(IsSubstring, "set NCCL_P2P_DISABLE=1", error);
+  });
+}
+
+TEST_P(BrokenPeerAccess, SoDoesNcclsVariable) {
+  run([](Rank& rank) {
+    if (rank.index == 1) {
+      setenv("NCCL_P2P_DISABLE", "1", 1);
+    }
+    expectHostMemory(rank, "rank 1 has NCCL_P2P_DISABLE=1");
   });
 }
 
