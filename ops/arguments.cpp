@@ -189,9 +189,9 @@ Tensor Tensor::empty(std::span<const int64_t> sizes, int32_t dtype, bool byColum
   }
   AtenTensorHandle result = nullptr;
   checkAllocation(aoti_torch_empty_strided(dims, sizes.data(), strides.data(), dtype,
-                                      get(aoti_torch_get_device_type, tensor),
-                                      get(aoti_torch_get_device_index, tensor), &result),
-             "the output");
+                                           get(aoti_torch_get_device_type, tensor),
+                                           get(aoti_torch_get_device_index, tensor), &result),
+                  "the output");
   return Tensor(result);
 }
 
@@ -200,8 +200,8 @@ Tensor Tensor::bytesOnGpu(size_t count, int index) {
   const int64_t stride = 1;
   AtenTensorHandle result = nullptr;
   checkAllocation(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
-                                      aoti_torch_device_type_cuda(), index, &result),
-             "a call's temporary memory");
+                                           aoti_torch_device_type_cuda(), index, &result),
+                  "a call's temporary memory");
   return Tensor(result);
 }
 

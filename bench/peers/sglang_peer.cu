@@ -36,8 +36,10 @@ cudaError_t withRanks(int worldSize, const Body& body) {
 // `pointers` are this rank's counter, and then each rank's slots.
 template <uint32_t kRanks>
 plane::PushWorkSpace<kRanks> pushPlane(void** pointers, int slotBytes) {
-  plane::PushWorkSpace<kRanks> workspace{
-      {}, static_cast<plane::EpochCounter*>(pointers[0]), nullptr, static_cast<uint32_t>(slotBytes)};
+  plane::PushWorkSpace<kRanks> workspace{{},
+                                         static_cast<plane::EpochCounter*>(pointers[0]),
+                                         nullptr,
+                                         static_cast<uint32_t>(slotBytes)};
   for (uint32_t rank = 0; rank < kRanks; ++rank) {
     workspace.workspaces[rank] = static_cast<uint8_t*>(pointers[1 + rank]);
   }
@@ -113,7 +115,19 @@ extern "C" int normOnGrid(void** pointers, uint32_t rank, int worldSize, uint32_
                           int slotBytes, bool twoShot, int blocks, int threads,
                           cudaStream_t stream) {
   return withRanks(worldSize, [&]<uint32_t kRanks>() {
-    const sglang::AllReduceRMSNormParams<kRanks> task{pointers[0], pointers[1], pointers[2], pointers[3], pointers[4], tokens, kVectorsInRow, (tokens + kRanks - 1) / kRanks, rank, eps, 1.0F / kNormWidth, static_cast<uint64_t*>(pointers[5]), pushPlane<kRanks>(pointers + 6, slotBytes)};
+    const sglang::AllReduceRMSNormParams<kRanks> task{pointers[0],
+                                                      pointers[1],
+                                                      pointers[2],
+                                                      pointers[3],
+                                                      pointers[4],
+                                                      tokens,
+                                                      kVectorsInRow,
+                                                      (tokens + kRanks - 1) / kRanks,
+                                                      rank,
+                                                      eps,
+                                                      1.0F / kNormWidth,
+                                                      static_cast<uint64_t*>(pointers[5]),
+                                                      pushPlane<kRanks>(pointers + 6, slotBytes)};
     return launch(twoShot
                       ? sglang::all_reduce_rmsnorm_2shot_push_kernel<Element, kRanks, 256, 4, true>
                       : sglang::all_reduce_rmsnorm_1shot_push_kernel<Element, kRanks, true>,
@@ -127,7 +141,10 @@ extern "C" int normByRows(void** pointers, uint32_t rank, int worldSize, uint32_
   const auto at = [&](int index) { return static_cast<Element*>(pointers[index]); };
   return withRanks(worldSize, [&]<uint32_t kRanks>() {
     const rows::PushParams<kRanks, rows::Load, rows::ResidualRMSNorm<kNormWidth>> task{
-        {at(0)}, {at(3), at(1), at(4), at(2), eps}, pushPlane<kRanks>(pointers + 6, slotBytes), rank};
+        {at(0)},
+        {at(3), at(1), at(4), at(2), eps},
+        pushPlane<kRanks>(pointers + 6, slotBytes),
+        rank};
     return launch(cluster == 1 ? rowKernel<kRanks, 1>(twoShot) : rowKernel<kRanks, 4>(twoShot),
                   dim3(tokens, cluster), kVectorsInRow / cluster, stream, task);
   });

@@ -168,8 +168,8 @@ class Communicator {
   /// valid for as long as the pointer lives.
   std::shared_ptr<void> allocate(size_t bytes);
 
-  /// Does what `allocate` does, for an allocator to hand out in parts. A CUDA graph never keeps this
-  /// memory alive, which makes its replays faster. The caller must, for as long as it replays.
+  /// Does what `allocate` does, for an allocator to hand out in parts. A CUDA graph never keeps
+  /// this memory alive, which makes its replays faster. The caller must, for as long as it replays.
   std::shared_ptr<void> allocatePool(size_t bytes);
 
   /// Says that this rank skips a call that its peers may make, so that its next call cannot pair
