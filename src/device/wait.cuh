@@ -187,7 +187,7 @@ inline constexpr int kGraceTicks = 100;
 /// A peer that has arrived in the background sends nothing until all others have arrived too.
 __device__ inline bool mayBeLate(const Group& group, uint64_t step, int peer) {
   return peer != kSomePeer &&
-         !(hasHeaps(group) && loadRelaxed(&ownControl(group).arrivals[peer]) == step);
+         (!hasHeaps(group) || loadRelaxed(&ownControl(group).arrivals[peer]) != step);
 }
 
 __device__ __noinline__ inline WaitState checkDeadline(const Group& group, uint64_t step,
