@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bench import common
 from bench.common import KIB, MIB
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 SMALL = [8 * KIB, 64 * KIB, 256 * KIB]
 LARGE = [16 * MIB, 64 * MIB]
@@ -93,8 +93,7 @@ def main() -> None:
     common.require_gpu()
     results = {}
     for world_size, sizes in {2: SMALL + LARGE, 4: SMALL + LARGE, 8: SMALL}.items():
-        with Ranks(world_size) as ranks:
-            where, results[world_size] = ranks.run(measure, sizes, timeout=common.TIMEOUT)[0]
+        where, results[world_size] = common.run_once(world_size, measure, sizes)
         print(f"W = {world_size}: {where}", flush=True)
     print("\nMicroseconds a call\n")
     report(results, SMALL, ["allreduce"] * len(NAMES), 1.1)

@@ -5,6 +5,7 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from mylib._timing import (  # noqa: F401
     MIB,
     BetweenGemms,
     calls_in_graph,
+    captured,
     gate_after_gemm,
     in_graph,
     make_input,
@@ -22,7 +24,7 @@ from mylib._timing import (  # noqa: F401
     verify,
     where,
 )
-from mylib.testing import placement
+from mylib.testing import Ranks, placement
 
 TIMEOUT = 480
 
@@ -30,6 +32,12 @@ TIMEOUT = 480
 def require_gpu() -> None:
     if placement(1) == "cpu":
         sys.exit("This benchmark needs a GPU.")
+
+
+def run_once(world_size: int, measure: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Starts ranks with those `options`, runs `measure` on them, and returns rank 0's result."""
+    with Ranks(world_size, **options) as ranks:
+        return ranks.run(measure, *args, timeout=TIMEOUT)[0]
 
 
 def add_world_sizes(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from bench import common
 from bench.common import KIB, MIB
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 TARGETS = {8 * KIB: 10.0, 16 * MIB: 2.0}
 CONTENDERS: dict[str, Callable[[torch.Tensor], object]] = {
@@ -46,8 +46,7 @@ def measure(context: Context) -> dict[str, Any]:
 
 
 def main() -> None:
-    with Ranks(2, placement="cpu") as ranks:
-        result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    result = common.run_once(2, measure, placement="cpu")
     print(f"W = 2: {result['where']}\n\nMicroseconds a call\n")
     rows = [
         (common.size_name(size), times["mylib"], times["gloo"], times["gloo"] / times["mylib"])

@@ -19,7 +19,7 @@ from bench.peers import flashinfer_peer, sglang_peer, vllm_peer
 from bench.peers.sglang_peer import IN_PLACE, SGLANG
 from mylib import _tune
 from mylib._bench import symmetric
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 SIZES = [size * KIB for size in (2, 8, 32, 64, 128, 256, 512)]
 SIZES += [size * MIB for size in (1, 2, 4, 8, 16, 64)]
@@ -83,10 +83,9 @@ class Contenders:
         # It has no registered inputs, so these count for both kinds.
         for settings, call in self._flashinfer.allreduces(x).items():
             forms[f"FlashInfer/any/{settings}"] = x, call
-        for name, call in (
-            self.sglang.allreduces(x, self._registered).items() if self.sglang else ()
-        ):
-            forms[f"{SGLANG}/{name}"] = registered if name.startswith("registered") else x, call
+        if self.sglang:
+            for name, call in self.sglang.allreduces(x, self._registered).items():
+                forms[f"{SGLANG}/{name}"] = registered if name.startswith("registered") else x, call
         return forms
 
     def result_of(self, name: str, call: Callable[[], Tensor], case: str) -> Tensor | None:
@@ -219,11 +218,10 @@ def main(world_sizes: list[int], sizes: list[int], no_gemms: bool, json_file: Pa
     flashinfer_peer.build()
     vllm_peer.build()
     peers = [SGLANG] * sglang_peer.build() + PEERS
+    settings = sorted(sizes), not no_gemms, SGLANG in peers
     results = {}
     for world_size in world_sizes:
-        with Ranks(world_size, env=symmetric.ENVIRONMENT) as ranks:
-            settings = sorted(sizes), not no_gemms, SGLANG in peers
-            result = ranks.run(measure, *settings, timeout=common.TIMEOUT)[0]
+        result = common.run_once(world_size, measure, *settings, env=symmetric.ENVIRONMENT)
         print(f"W = {world_size}: {result['where']}", flush=True)
         common.print_hung(result["hung"])
         results[world_size] = result

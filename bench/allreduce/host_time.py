@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bench import common
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 # Few enough for CUDA's queue, so that the host never waits for the GPU.
 CALLS = 500
@@ -50,8 +50,7 @@ def measure(context: Context) -> dict[str, Any]:
 
 def main() -> None:
     common.require_gpu()
-    with Ranks(2) as ranks:
-        result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    result = common.run_once(2, measure)
     print(f"W = 2, 8 KiB: {result['where']}\n\nMicroseconds of host time a call\n")
     rows = [(name, ours, theirs, ours / theirs) for name, (ours, theirs) in result["times"].items()]
     common.print_table(["Call", "mylib", "add_ or add", "Ratio"], rows)

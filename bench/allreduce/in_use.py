@@ -15,7 +15,7 @@ from bench import common
 from bench.common import KIB, MIB
 from mylib import _torch_private
 from mylib._bench import symmetric
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 GRAPHS, EAGER_CALLS, CALLS_AFTER_PAUSE, GEMMS = 64, 200, 20, 20
 PAUSES_IN_MICROSECONDS = [300, 1000, 5000]
@@ -24,14 +24,6 @@ LATE_SECONDS = 0.01
 
 Call = Callable[[], object]
 Timer = Callable[[], float]
-
-
-def captured(call: Call, calls: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(calls):
-            call()
-    return graph
 
 
 def microseconds_of(work: Call) -> float:
@@ -46,7 +38,7 @@ def microseconds_of(work: Call) -> float:
 
 def in_short_graphs(call: Call) -> Timer:
     """An engine replays a graph for each layer, with two calls in it. Times one such graph."""
-    graphs = [captured(call, 2) for _ in range(GRAPHS)]
+    graphs = [common.captured(call, 2) for _ in range(GRAPHS)]
 
     def replay_all() -> None:
         for graph in graphs:
@@ -115,7 +107,7 @@ def measure(context: Context) -> dict[str, Any]:
     for call in (*small.values(), medium):
         call()
     eager = {name: common.on_clock(call, EAGER_CALLS) for name, call in small.items()}
-    graph = captured(medium, CALLS_AFTER_PAUSE)
+    graph = common.captured(medium, CALLS_AFTER_PAUSE)
     times = {
         "graphs": common.race({name: in_short_graphs(call) for name, call in small.items()}),
         "eager": common.race(eager),
@@ -152,8 +144,7 @@ def main(world_sizes: list[int]) -> None:
     common.require_gpu()
     results = {}
     for world_size in world_sizes:
-        with Ranks(world_size, env=symmetric.ENVIRONMENT) as ranks:
-            result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+        result = common.run_once(world_size, measure, env=symmetric.ENVIRONMENT)
         print(f"W = {world_size}: {result['where']}", flush=True)
         results[world_size] = result["times"]
     for case, title in TITLES.items():

@@ -6,7 +6,7 @@ import torch
 
 from bench import common
 from bench.common import MIB
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 Row = tuple[str, float, float, float]
 
@@ -38,7 +38,6 @@ def measure(context: Context) -> tuple[str, list[Row]]:
 
 
 def main() -> None:
-    with Ranks(2) as ranks:
-        where, rows = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    where, rows = common.run_once(2, measure)
     print(f"W = 2: {where}\n")
     common.print_table(["Message", "MiB", "Milliseconds", "GB/s"], rows)

@@ -8,7 +8,7 @@ import torch
 
 import mylib
 from bench import common
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 SIZE = 16 * common.MIB
 ERRORS = {"none": 0.01, "bf16": 0.01, "int8": 0.015}
@@ -33,8 +33,7 @@ def measure(context: Context) -> tuple[str, dict[str, float]]:
 
 def main() -> None:
     common.require_gpu()
-    with Ranks(4) as ranks:
-        where, times = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    where, times = common.run_once(4, measure)
     print(f"2 x 2 ranks: {where}\n\nMicroseconds a call\n")
     common.print_table(["NCCL's allreduce", "bf16", "int8"], [list(times.values())])
     common.print_speedup("int8 over bf16", [times["bf16"] / times["int8"]], 1.6)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from bench import common
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 CODECS = ["bf16", "fp8", "int8", "int6", "int4"]
 # Far more than a GPU's cache holds.
@@ -45,8 +45,7 @@ def measure(context: Context) -> tuple[str, list[Row]]:
 
 def main() -> None:
     common.require_gpu()
-    with Ranks(1) as ranks:
-        where, rows = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    where, rows = common.run_once(1, measure)
     print(f"{where}\n\nShares of the copy's bandwidth\n")
     common.print_table(["dtype", "Codec", "Copy, TB/s", "Encode", "Decode"], rows)
     common.print_lowest_share(min(min(row[3:]) for row in rows), TARGET)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from bench import common
 from mylib._bench import symmetric
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 LAYERS, HIDDEN, UNITS, HEAD, QUERY_HEADS, KEY_HEADS = 32, 4096, 14336, 128, 32, 8
 CACHED_TOKENS = 512
@@ -107,8 +107,7 @@ def main() -> None:
     common.require_gpu()
     table = []
     for world_size in (2, 4, 8):
-        with Ranks(world_size, env=symmetric.ENVIRONMENT) as ranks:
-            result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+        result = common.run_once(world_size, measure, env=symmetric.ENVIRONMENT)
         print(f"W = {world_size}: {result['where']}", flush=True)
         for batch, times in result["times"].items():
             ours = [times.pop(name) / 1000 for name in OURS]

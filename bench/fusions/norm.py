@@ -16,7 +16,7 @@ from bench import common
 from bench.peers import flashinfer_peer, sglang_peer
 from bench.peers.sglang_peer import SGLANG
 from mylib._bench import symmetric
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 WIDTHS = [4096, 8192]
 FEW = [1, 2, 4, 8, 16, 32, 64]
@@ -108,8 +108,9 @@ def main(world_sizes: list[int], widths: list[int], tokens: list[int]) -> None:
     with_sglang = sglang_peer.build()
     points: dict[tuple[int, ...], dict[str, float]] = {}
     for world_size in world_sizes:
-        with Ranks(world_size, env=symmetric.ENVIRONMENT) as ranks:
-            result = ranks.run(measure, widths, tokens, with_sglang, timeout=common.TIMEOUT)[0]
+        result = common.run_once(
+            world_size, measure, widths, tokens, with_sglang, env=symmetric.ENVIRONMENT
+        )
         print(f"W = {world_size}: {result['where']}", flush=True)
         common.print_hung(result["hung"])
         points |= {(world_size, *at): fastest(times) for at, times in result["times"].items()}

@@ -106,7 +106,7 @@ class Sglang:
     ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
         """Each returns normed and residual_out. There are none for other widths or many rows."""
         tokens, width = x.shape
-        if width != NORM_WIDTH or 2 * x.nbytes > self._slot_bytes(2 * x.nbytes):
+        if width != NORM_WIDTH or 2 * x.nbytes > PUSHED_BYTES:
             return {}
         outputs = torch.empty_like(x), torch.empty_like(x)
         pointers = [x, residual, weight, *outputs, self._partials, self._counter, *self._slots]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from bench import common
 from bench.allreduce.host_time import CALLS, on_host
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 ADDED_LIMIT = 10.0
 """Microseconds that a call without async_op may add to the operator."""
@@ -48,8 +48,7 @@ def measure(context: Context) -> dict[str, Any]:
 
 
 def main() -> None:
-    with Ranks(2) as ranks:
-        result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    result = common.run_once(2, measure)
     times, peer = result["times"], result["peer"]
     bare = times.pop(("car", BARE))
     print(f"W = 2, 8 KiB: {result['where']}\n\nMicroseconds of host time a call")

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mylib
 from bench import common
-from mylib.testing import Context, Ranks, _placement
+from mylib.testing import Context, _placement
 
 WIDTH, LAYERS, BATCH, STEPS = 4096, 12, 2048, 3
 ALONE, THEIRS = "No allreduce", '"nccl"'
@@ -73,8 +73,7 @@ def measure(context: Context) -> dict[str, Any]:
 
 def main() -> None:
     common.require_gpu()
-    with Ranks(2) as ranks:
-        result = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    result = common.run_once(2, measure)
     times = result["times"]
     print(f"W = 2, {common.size_name(2 * LAYERS * WIDTH**2)} of gradients: {result['where']}\n")
     rows = [(name, time / 1e3, times[THEIRS] / time) for name, time in times.items()]

@@ -9,7 +9,7 @@ import torch
 
 from bench import common
 from bench.tables.shards import BAG, FORMATS, ROWS, TABLES, Shards
-from mylib.testing import Context, Ranks
+from mylib.testing import Context
 
 BATCH = 8192
 TARGET = 0.6
@@ -39,8 +39,7 @@ def measure(context: Context) -> tuple[str, list[Row]]:
 
 def main() -> None:
     common.require_gpu()
-    with Ranks(1) as ranks:
-        where, rows = ranks.run(measure, timeout=common.TIMEOUT)[0]
+    where, rows = common.run_once(1, measure)
     print(f"{where}\n")
     common.print_table(["Format", "Microseconds", "Copy, TB/s", "Share of that"], rows)
     common.print_lowest_share(min(row[-1] for row in rows), TARGET)

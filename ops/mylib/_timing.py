@@ -47,12 +47,17 @@ def for_seconds(seconds: float) -> Iterator[None]:
         dist.all_reduce(is_over.fill_(time.monotonic() > end), dist.ReduceOp.MAX)
 
 
-def in_graph(call: Callable[[], object], calls: int) -> Callable[[], float]:
-    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
+def captured(call: Callable[[], object], calls: int) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(calls):
             call()
+    return graph
+
+
+def in_graph(call: Callable[[], object], calls: int) -> Callable[[], float]:
+    """Returns a function that gives the microseconds a call takes, back to back in a graph."""
+    graph = captured(call, calls)
 
     def measure() -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
