@@ -165,11 +165,7 @@ std::shared_ptr<Engine> makeCudaEngine(Bootstrap& bootstrap, Agreement agreement
   return {new CudaEngine(bootstrap, std::move(agreement), hosts, gpu, options),
           [gpu](CudaEngine* engine) {
             // At exit the driver may be gone, and the engine's resources with it.
-            errorOf([&] {
-              const GpuScope current(gpu);
-              const BesideCapture beside;
-              delete engine;
-            });
+            errorOf([&] { runOnGpu(gpu, [&] { delete engine; }); });
           }};
 }
 
