@@ -64,14 +64,14 @@ class ThreadStep {
   /// poll missed, or kSomePeer. Every wait for a peer goes through here, and so has a deadline.
   template <class Poll, class Awaited>
   __device__ __forceinline__ bool await(const Poll& poll, const Awaited& awaited) {
-    WaitState wait;
+    PackedWait wait = 0;
     for (uint32_t polls = 1; ok_; ++polls) {
       if (poll()) {
         return true;
       }
       if (polls % kPollsBetweenChecks == 0) [[unlikely]] {
         wait = checkDeadline(group_, number_, awaited(), wait);
-        ok_ = !wait.over;
+        ok_ = wait != kWaitIsOver;
       }
     }
     return false;
@@ -85,7 +85,7 @@ class ThreadStep {
 
   __device__ void expect(int peer, const Signature& ours, const Signature& theirs) {
     if (ok_ && !(ours == theirs)) [[unlikely]] {
-      blame(group_, number_, Cause::kMismatch, peer, 0, ours, theirs);
+      blame(group_, number_, Cause::kMismatch, peer, ours, theirs);
       ok_ = false;
     }
   }

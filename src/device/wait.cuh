@@ -1,4 +1,7 @@
 // The slow path of the protocol: when a wait ends without its answer, and who is told of that.
+//
+// The registers of this code are lost to every kernel that waits, whose own values must survive the
+// call. So its loops are not unrolled, and a function calls `report` only as its last act.
 #pragma once
 
 #include "device/access.cuh"
@@ -41,8 +44,8 @@ inline constexpr int kFailureWords = sizeof(Failure) / sizeof(uint64_t);
 using FailureWords = std::array<uint64_t, kFailureWords>;
 
 __device__ inline void publish(Failure& target, const Failure& failure) {
-  const auto words = std::bit_cast<FailureWords>(failure);
-#pragma unroll
+  const auto& words = reinterpret_cast<const FailureWords&>(failure);
+#pragma unroll 1
   for (int word = 1; word < kFailureWords; ++word) {
     storeRelaxed(&reinterpret_cast<FailureWords&>(target)[word], words[word]);
   }
@@ -58,7 +61,7 @@ __device__ inline void publish(CallHistory& history, uint64_t step, const Signat
 }
 
 /// Gives the host the last headers of all ranks. This rank's own headers are in a peer's heap.
-__device__ __noinline__ inline void publishHistories(const Group& group, uint64_t step) {
+__device__ inline void publishHistories(const Group& group, uint64_t step) {
 #pragma unroll 1
   for (int i = 0; i < group.worldSize * CallHistory::kLength; ++i) {
     const int rank = i / CallHistory::kLength;
@@ -83,6 +86,7 @@ __device__ __noinline__ inline void report(const Group& group, const Failure& fa
     publishHistories(group, failure.step);
   }
   publish(group.status->failure, failure);
+#pragma unroll 1
   for (int peer = 0; hasHeaps(group) && peer < group.worldSize; ++peer) {
     publish(controlOf(group, peer).aborts[group.rank], failure);
   }
@@ -90,69 +94,101 @@ __device__ __noinline__ inline void report(const Group& group, const Failure& fa
   fenceAcquireRelease();
 }
 
+__device__ inline Failure failureOf(const Group& group, uint64_t step, Cause cause, int peer,
+                                    uint64_t waitedMs = 0, Signature ours = {},
+                                    Signature theirs = {}) {
+  return {step,
+          static_cast<uint64_t>(cause),
+          static_cast<uint64_t>(group.rank),
+          static_cast<uint64_t>(peer),
+          waitedMs,
+          ours,
+          theirs};
+}
+
 __device__ __noinline__ inline void blame(const Group& group, uint64_t step, Cause cause, int peer,
-                                          uint64_t waitedMs = 0, Signature ours = {},
-                                          Signature theirs = {}) {
-  report(group, {step, static_cast<uint64_t>(cause), static_cast<uint64_t>(group.rank),
-                 static_cast<uint64_t>(peer), waitedMs, ours, theirs});
+                                          Signature ours = {}, Signature theirs = {}) {
+  report(group, failureOf(group, step, cause, peer, 0, ours, theirs));
 }
 
-__device__ __noinline__ inline void adopt(const Group& group, const Failure& theirs) {
-  FailureWords words;
-#pragma unroll
-  for (int word = 0; word < kFailureWords; ++word) {
-    words[word] = loadRelaxed(&reinterpret_cast<const FailureWords&>(theirs)[word]);
-  }
-  report(group, std::bit_cast<Failure>(words));
-}
-
-/// Whether `peer` has given up on this step or an earlier one. If so, this rank fails too.
-__device__ inline bool followAbort(const Group& group, uint64_t step, int peer) {
+/// Whether `peer` has given up on this step or an earlier one. If so, `found` gets its record.
+__device__ inline bool findAbortOf(const Group& group, uint64_t step, int peer, Failure& found) {
   const Failure& theirs = ownControl(group).aborts[peer];
   const uint64_t failedAt = loadAcquire(&theirs.step);
   if (failedAt == 0 || failedAt > step) {
     return false;
   }
-  adopt(group, theirs);
+#pragma unroll 1
+  for (int word = 0; word < kFailureWords; ++word) {
+    reinterpret_cast<FailureWords&>(found)[word] =
+        loadRelaxed(&reinterpret_cast<const FailureWords&>(theirs)[word]);
+  }
   return true;
 }
 
-/// Whether this rank, a peer or a host has failed the step. If so, this rank has failed too.
-__device__ __noinline__ inline bool isAborted(const Group& group, uint64_t step) {
-  if (loadRelaxed(&group.state->failed) == State::kReported) {
-    return true;
-  }
+/// Whether any peer or host has failed the step. If so, `found` gets the reason.
+__device__ inline bool findAbort(const Group& group, uint64_t step, Failure& found) {
+#pragma unroll 1
   for (int peer = 0; hasHeaps(group) && peer < group.worldSize; ++peer) {
-    if (followAbort(group, step, peer)) {
+    if (findAbortOf(group, step, peer, found)) {
       return true;
     }
   }
   const uint64_t stoppedBy = loadAcquire(&group.status->stoppedBy);
   if (stoppedBy != 0) {
-    blame(group, step, Cause::kStopped, static_cast<int>(stoppedBy - 1));
+    found = failureOf(group, step, Cause::kStopped, static_cast<int>(stoppedBy - 1));
   }
   return stoppedBy != 0;
+}
+
+/// Whether `peer` has given up on this step or an earlier one. If so, this rank fails too.
+__device__ __noinline__ inline bool followAbort(const Group& group, uint64_t step, int peer) {
+  Failure found;
+  if (!findAbortOf(group, step, peer, found)) {
+    return false;
+  }
+  report(group, found);
+  return true;
+}
+
+__device__ inline bool hasReported(const Group& group) {
+  return loadRelaxed(&group.state->failed) == State::kReported;
+}
+
+/// Whether this rank, a peer or a host has failed the step. If so, this rank has failed too.
+__device__ __noinline__ inline bool isAborted(const Group& group, uint64_t step) {
+  if (hasReported(group)) {
+    return true;
+  }
+  Failure found;
+  if (!findAbort(group, step, found)) {
+    return false;
+  }
+  report(group, found);
+  return true;
 }
 
 /// The parts of the Status that a wait needs.
 struct StatusView {
   uint32_t ticks;
   uint8_t gone;
-  /// This is false while another thread is reading the Status, and once the step has failed.
+  /// This is false while another thread is reading the Status.
   bool isCurrent;
+  bool hasFoundAbort;
 };
 
 /// Reads of the host's page queue up, and a grid in which all threads read it would notice a late
 /// peer's data hundreds of microseconds late. So one thread looks for aborts and reads the page
 /// once in a millisecond, and the others use its copy.
-__device__ inline StatusView viewStatus(const Group& group, uint64_t step) {
+__device__ inline StatusView viewStatus(const Group& group, uint64_t step, Failure& abort) {
   constexpr uint64_t kInterval = 1'000'000;
   StatusCache& cache = group.state->cachedStatus;
   const uint64_t claimedAt = loadRelaxed(&cache.claimedAt);
   const uint64_t readAt = loadAcquire(&cache.readAt);
   const uint64_t now = nanoseconds();
   const auto unpacked = [](uint64_t value, bool isCurrent) {
-    return StatusView{static_cast<uint32_t>(value >> 8), static_cast<uint8_t>(value), isCurrent};
+    return StatusView{static_cast<uint32_t>(value >> 8), static_cast<uint8_t>(value), isCurrent,
+                      false};
   };
   if (now - claimedAt < kInterval ||
       atomicCAS(reinterpret_cast<unsigned long long*>(&cache.claimedAt), claimedAt, now) !=
@@ -160,8 +196,8 @@ __device__ inline StatusView viewStatus(const Group& group, uint64_t step) {
     return unpacked(loadAcquire(&cache.value), now - readAt < 2 * kInterval);
   }
   const uint64_t ticks = loadRelaxed(&group.status->ticks);
-  if (isAborted(group, step)) {
-    return {};
+  if (findAbort(group, step, abort)) {
+    return {.hasFoundAbort = true};
   }
   const uint64_t value = ticks << 8 | static_cast<uint8_t>(loadAcquire(&group.status->gone));
   storeRelease(&cache.value, value);
@@ -172,13 +208,18 @@ __device__ inline StatusView viewStatus(const Group& group, uint64_t step) {
 /// What one wait remembers between its deadline checks.
 struct WaitState {
   /// This is the tick of the first deadline check, or the tick after. It is 0 before that check.
-  uint32_t since = 0;
+  uint32_t since;
   /// These are the low bits of the tick of the last check at which no peer was known to be gone.
-  uint16_t wholeAt = 0;
+  uint16_t wholeAt;
   /// This mask has the peers that were gone at the last check.
-  uint8_t gone = 0;
-  bool over = false;
+  uint16_t gone;
 };
+
+/// A waiting kernel keeps its WaitState as one word, which starts as 0. Otherwise the compiler
+/// would take the fields apart, and set each of them, before the first poll.
+using PackedWait = uint64_t;
+
+inline constexpr PackedWait kWaitIsOver = ~PackedWait{0};
 
 /// A wait that cannot name the late rank lasts this much longer, so that one that can ends first.
 /// Once any peer is gone, a wait for kSomePeer lasts only this long: that may have been the sender.
@@ -190,32 +231,37 @@ __device__ inline bool mayBeLate(const Group& group, uint64_t step, int peer) {
          (!hasHeaps(group) || loadRelaxed(&ownControl(group).arrivals[peer]) != step);
 }
 
-__device__ __noinline__ inline WaitState checkDeadline(const Group& group, uint64_t step,
-                                                       int awaited, WaitState wait) {
-  const StatusView status = viewStatus(group, step);
-  wait.over = loadRelaxed(&group.state->failed) == State::kReported;
-  if (wait.over || !status.isCurrent) {
-    return wait;
+__device__ __noinline__ inline PackedWait checkDeadline(const Group& group, uint64_t step,
+                                                        int awaited, PackedWait packed) {
+  if (hasReported(group)) {
+    return kWaitIsOver;
   }
-  const uint32_t now = status.ticks;
-  wait.since = wait.since != 0 ? wait.since : now | 1U;
-  wait.wholeAt = wait.gone != 0 ? wait.wholeAt : static_cast<uint16_t>(now);
-  wait.over = true;
-  const int waited = max(static_cast<int>(now - wait.since), 0);
-  const bool named = awaited != kSomePeer;
-  const int overdue = waited - static_cast<int>(group.timeoutTicks);
-  const bool late = overdue > kGraceTicks || (overdue > 0 && mayBeLate(group, step, awaited));
-  const bool graceIsOver = late || static_cast<uint16_t>(now - wait.wholeAt) > kGraceTicks;
-  // A peer may answer and then leave. So it must have been gone before the polls that failed.
-  if (named ? (wait.gone >> awaited & 1) != 0 : wait.gone != 0 && graceIsOver) {
-    blame(group, step, Cause::kGone, named ? awaited : __ffs(wait.gone) - 1, waited * kTickMs);
-  } else if (late) {
-    blame(group, step, Cause::kTimeout, awaited, group.timeoutMs);
-  } else {
-    wait.gone = status.gone;
-    wait.over = false;
+  Failure failure;
+  if (const StatusView status = viewStatus(group, step, failure); !status.hasFoundAbort) {
+    if (!status.isCurrent) {
+      return packed;
+    }
+    const auto wait = std::bit_cast<WaitState>(packed);
+    const uint32_t now = status.ticks;
+    const uint32_t since = wait.since != 0 ? wait.since : now | 1U;
+    const uint16_t wholeAt = wait.gone != 0 ? wait.wholeAt : static_cast<uint16_t>(now);
+    const int waited = max(static_cast<int>(now - since), 0);
+    const bool named = awaited != kSomePeer;
+    const int overdue = waited - static_cast<int>(group.timeoutTicks);
+    const bool late = overdue > kGraceTicks || (overdue > 0 && mayBeLate(group, step, awaited));
+    const bool graceIsOver = late || static_cast<uint16_t>(now - wholeAt) > kGraceTicks;
+    // A peer may answer and then leave. So it must have been gone before the polls that failed.
+    if (named ? (wait.gone >> awaited & 1) != 0 : wait.gone != 0 && graceIsOver) {
+      const int peer = named ? awaited : __ffs(wait.gone) - 1;
+      failure = failureOf(group, step, Cause::kGone, peer, waited * kTickMs);
+    } else if (late) {
+      failure = failureOf(group, step, Cause::kTimeout, awaited, group.timeoutMs);
+    } else {
+      return std::bit_cast<PackedWait>(WaitState{since, wholeAt, status.gone});
+    }
   }
-  return wait;
+  report(group, failure);
+  return kWaitIsOver;
 }
 
 }  // namespace car

@@ -90,7 +90,7 @@ class End {
   __device__ void compare(const TaggedHeader& envelope) const {
     const Signature ours = step_.withRefusals(end_.ours);
     if (const Signature theirs = envelope.call(); !(theirs == step_.withRefusals(end_.theirs))) {
-      blame(group_, step_.number(), Cause::kMismatch, end_.peer, 0, ours, theirs);
+      blame(group_, step_.number(), Cause::kMismatch, end_.peer, ours, theirs);
     } else {
       compareRefusals({envelope.payload()});
     }
@@ -98,7 +98,7 @@ class End {
 
   __device__ void compareRefusals(ChannelRefusals theirs) const {
     if (const ChannelRefusals ours{end_.counts->refusals}; !ours.canEqual(theirs)) {
-      blame(group_, step_.number(), Cause::kLostMessage, end_.peer, 0, {0, 0, ours.addressed()},
+      blame(group_, step_.number(), Cause::kLostMessage, end_.peer, {0, 0, ours.addressed()},
             {0, 0, theirs.addressed()});
     }
   }

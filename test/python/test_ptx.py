@@ -112,6 +112,7 @@ ORDERINGS = {
     "leaveNcclKernel": {"release flag"},
     "6report": {"release flag", "fence"},
     "9isAborted": {"acquire flag"},
+    "13checkDeadline": {"acquire flag"},
 }
 
 
