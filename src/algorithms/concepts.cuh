@@ -54,8 +54,8 @@ concept Epilogue =
       E(step.group(), task, args);
       // An elementwise epilogue does nothing in `complete`, and leaves the grid to the algorithm.
       { E::kIsElementwise } -> std::same_as<const bool&>;
-      // A plain sum has the shortest path, on which block 0 of a push only exchanges the headers.
-      { E::kIsPlainSum } -> std::same_as<const bool&>;
+      // A lean epilogue gets the shortest path, on which a push leaves the headers to one block.
+      { E::kIsLean } -> std::same_as<const bool&>;
       // Says which vectors of the message, or of each slice, this thread takes.
       { epilogue.range() } -> std::same_as<ThreadRange>;
       // Starts the loads that all results need, such as those of a weight.

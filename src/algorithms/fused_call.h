@@ -28,8 +28,10 @@ struct FusedTask {
 
   // The rest is set with the grid. Computing the slices on the host saves a kernel 1 to 3 us.
 
-  /// This is 1 if block 0 of a push only exchanges the headers.
+  /// The first of this many blocks of a push only exchanges the headers, and the others are idle.
   uint32_t headerBlocks = 0;
+  /// This is kWarp if each block's last warp calls the roll.
+  uint32_t rollCallThreads = 0;
   /// No slice has more vectors than this.
   uint32_t longest = 0;
   Slice own{};

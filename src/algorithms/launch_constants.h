@@ -16,6 +16,13 @@ inline constexpr int kLoadsInFlight = 8;
 /// Between two ranks, a thread of a long one-shot push keeps this many vectors in flight.
 inline constexpr int kLongPushBatch = 4;
 
+/// A one-shot push calls the roll if its blocks need at most this many threads. Larger blocks that
+/// start early only crowd the running ones.
+inline constexpr uint32_t kMostThreadsWithRollCall = 128;
+
+/// Such a push has small blocks, whose threads times the capacity come to at least this.
+inline constexpr uint32_t kPushesInTinyBlock = 256;
+
 /// A thread of a two-shot push has a vector of every slice, so small blocks are fastest. These are
 /// their largest sizes, with a block for the headers and without one.
 inline constexpr uint32_t kTwoShotThreadsWithHeaderBlock = 320;

@@ -11,11 +11,17 @@ namespace car {
 enum class Readers : bool { kOne, kAll };
 
 /// Reduces and stores this thread's vectors of a slice. `publish(place, result)` sees each first.
-template <int kCapacity, Readers kReaders, Epilogue E, class Publish>
+template <int kCapacity, Readers kReaders, int kBatch = fitted::kLoadsInFlight / kCapacity,
+          Epilogue E, class Publish>
 __device__ __forceinline__ void reduceInputs(const InputPointers& inputs, const Group& group,
                                              const E& epilogue, Slice slice,
                                              const Publish& publish) {
-  constexpr int kBatch = fitted::kLoadsInFlight / kCapacity;
+  // Where no thread has a second vector, the code for a batch would only cost time.
+  if constexpr (E::kIsLean && kBatch > 1) {
+    if (slice.count <= epilogue.range().stride) {
+      return reduceInputs<kCapacity, kReaders, 1>(inputs, group, epilogue, slice, publish);
+    }
+  }
   constexpr Vector kNeutral = neutral<typename E::Element>();
 #pragma unroll 1
   for (ThreadRange range = epilogue.range(); range.lead < slice.count;

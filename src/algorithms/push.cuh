@@ -17,13 +17,17 @@ __device__ inline void letOtherBlocksLaunchDependents() {
   }
 }
 
-/// A header block does only this. Plain kernels branch here first, to keep their data's path short.
+/// A header block does only this. Lean kernels branch here first, to keep their data's path short.
 template <Epilogue E>
 __device__ __forceinline__ void onlyExchangeHeaders(const Group& group, const FusedTask& task,
                                                     const E& epilogue) {
-  letOtherBlocksLaunchDependents();
+  if (task.rollCallThreads == 0) {
+    letOtherBlocksLaunchDependents();
+  }
   Step step(group);
-  HeaderExchange(step, task.signature).exchange();
+  if (step.block() == 0) {
+    HeaderExchange(step, task.signature).exchange();
+  }
   epilogue.finish(step);
 }
 
@@ -71,8 +75,6 @@ __device__ __forceinline__ void reducePushed(ThreadStep& step, uint32_t end, con
       }
     }
   });
-  // On a shared GPU, letting the next kernel start before the peers have answered could deadlock.
-  pdlLaunchDependents();
 #pragma unroll
   for (int k = 0; k < kCount; ++k) {
     if constexpr (kOwnFirst) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "algorithms/push.cuh"
+#include "device/roll_call.cuh"
 
 namespace car {
 
@@ -50,18 +51,22 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
     void pushOneShotKernel(CAR_PARAMETER Group group, CAR_PARAMETER FusedTask task,
                            CAR_PARAMETER typename E::Args epilogueArgs,
                            CAR_PARAMETER typename S::Args sourceArgs) {
-  // In a short plain sum, block 0 only exchanges the headers, and no thread has a second vector.
-  constexpr bool kOnce = E::kIsPlainSum && kBatch == 1;
+  // A short lean push has a block for the headers, and no thread has a second vector.
+  constexpr bool kOnce = E::kIsLean && kBatch == 1;
+  if (kOnce && E::kIsElementwise && threadIdx.x >= blockDim.x - task.rollCallThreads) {
+    return callRoll(group);
+  }
   const uint32_t end = task.vectors();
   const S source(task, sourceArgs);
   E epilogue(group, task, epilogueArgs);
   ThreadRange range = epilogue.range();
 
   pdlWait(group, task, epilogueArgs, sourceArgs);
-  if (kOnce && blockIdx.x == 0) {
+  if constexpr (!kOnce) {
+    letOtherBlocksLaunchDependents();
+  } else if (blockIdx.x < task.headerBlocks) {
     return onlyExchangeHeaders(group, task, epilogue);
   }
-  letOtherBlocksLaunchDependents();
   Batch<kBatch> next = loadBatch<kBatch>(source, range, end);  // This overlaps the step's loads.
   epilogue.loadConstants();
   Step step(group);
@@ -71,7 +76,11 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
       pushBatch<kCapacity>(step, next, end);
     }
   };
-  sendWithHeaders(step, task.signature, [&] { pushBatch<kCapacity>(step, next, end); });
+  if constexpr (kOnce) {
+    pushBatch<kCapacity>(step, next, end);
+  } else {
+    sendWithHeaders(step, task.signature, [&] { pushBatch<kCapacity>(step, next, end); });
+  }
   while (range.lead < end) {
     Batch<kBatch> own = next;
     if constexpr (kBatch > 1) {
@@ -80,6 +89,9 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
     reducePushed<kCapacity>(step, end, epilogue, own, [&](int k, int sender) {
       return PushSlots<kCapacity>(step).own(own.index[k]) + oneShotSlotOf<kCapacity>(sender);
     });
+    if (!kOnce || task.rollCallThreads == 0) {
+      pdlLaunchDependents();
+    }
     deliver<kBatch>(step, epilogue, own);
     if constexpr (kOnce) {
       break;
@@ -101,9 +113,24 @@ struct Launcher<Method::kPushOneShot> {
                              call.task.headerBlocks);
   }
 
+  /// A tiny message spreads over smaller blocks, and each gets a warp for the roll call.
+  static void addRollCall(FusedLaunch& call, uint32_t threads) {
+    const Group& group = call.group;
+    const uint32_t vectors = call.task.vectors();
+    if (group.dependentLaunch && !group.heapsOnHost && call.task.headerBlocks > 0 && vectors > 0 &&
+        vectors <= (group.maxBlocks - 1) * fitted::kMostThreadsWithRollCall) {
+      call.grid = spreadLaunch(group, vectors, call.stream, 1, threads);
+      call.task.rollCallThreads = kWarp;
+      call.grid.threads += kWarp;
+    }
+  }
+
   /// Only two ranks push long messages in batches.
   template <Source S, Epilogue E, int kCapacity>
-  static bool queue(const FusedLaunch& call, const S::Args& source, const E::Args& epilogue) {
+  static bool queue(FusedLaunch& call, const S::Args& source, const E::Args& epilogue) {
+    if constexpr (E::kIsLean && E::kIsElementwise) {
+      addRollCall(call, fitted::kPushesInTinyBlock / kCapacity);
+    }
     if constexpr (!std::is_integral_v<typename E::Element>) {
       const auto inBatchesOf = [&]<int kBatch>() {
         launch<pushOneShotKernel<S, E, kCapacity, kBatch>, kCapacity>(call.grid, call.group,
@@ -113,7 +140,7 @@ struct Launcher<Method::kPushOneShot> {
       if (!call.isLong) {
         return inBatchesOf.template operator()<1>();
       }
-      if constexpr (kCapacity == 2 || !E::kIsPlainSum) {
+      if constexpr (kCapacity == 2 || !E::kIsLean) {
         return inBatchesOf.template operator()<kCapacity == 2 ? fitted::kLongPushBatch : 1>();
       }
     }

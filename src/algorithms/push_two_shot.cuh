@@ -11,7 +11,7 @@
 namespace car {
 
 template <Epilogue E, int kCapacity>
-constexpr int kResidentTwoShotBlocks = E::kIsPlainSum && kCapacity <= 4 ? 2 : 1;
+constexpr int kResidentTwoShotBlocks = E::kIsLean && kCapacity <= 4 ? 2 : 1;
 
 template <Source S, Epilogue E, int kCapacity>
 __global__ __launch_bounds__(kMaxThreads, kResidentTwoShotBlocks<E, kCapacity>)  //
@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kMaxThreads, kResidentTwoShotBlocks<E, kCapacity>) 
   const auto load = [&](const InSlice& at) { return source.loadIf(at.exists, at.index); };
 
   pdlWait(group, task, epilogueArgs, sourceArgs);
-  if constexpr (!E::kIsPlainSum) {
+  if constexpr (!E::kIsLean) {
     letOtherBlocksLaunchDependents();
   } else if (blockIdx.x < task.headerBlocks) {
     return onlyExchangeHeaders(group, task, epilogue);
@@ -61,6 +61,7 @@ __global__ __launch_bounds__(kMaxThreads, kResidentTwoShotBlocks<E, kCapacity>) 
     reducePushed<kCapacity>(step, kNowhere, epilogue, own, [&](int /*k*/, uint32_t sender) {
       return slots.own(place) + (sender * kSlotVectors);
     });
+    pdlLaunchDependents();
     const Vector result = neverEmpty(own.value[0]);
     // This rank is the last peer of its first peer, and so on backwards.
     const uint32_t last = kResults + ((group.worldSize - 2) * kSlotVectors);

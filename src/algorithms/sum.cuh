@@ -55,12 +55,15 @@ class StoreSums {
   using Args = NoArgs;
 
   static constexpr bool kIsElementwise = true;
-  static constexpr bool kIsPlainSum = kPlain;
+  static constexpr bool kIsLean = kPlain;
 
   __device__ StoreSums(const Group& /*group*/, const FusedTask& task, const Args& /*args*/)
       : task_(task) {}
 
-  __device__ ThreadRange range() const { return ThreadRange::flat(task_.headerBlocks); }
+  __device__ ThreadRange range() const {
+    return ThreadRange::flat(task_.headerBlocks, blockDim.x - task_.rollCallThreads);
+  }
+
   __device__ void loadConstants() {}
   __device__ Vector prefetch(uint32_t /*index*/) const { return {}; }
   __device__ Vector reload(uint32_t /*index*/) const { return {}; }

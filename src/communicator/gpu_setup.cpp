@@ -182,10 +182,13 @@ void GpuSetup::surveyGpus(Bootstrap& bootstrap) {
   int blocks = multiprocessorShare(attributeOf(gpu.index, cudaDevAttrMultiProcessorCount),
                                    ranksOn(own.uuid));
   const bool overPcie = neighbours && reachesAnyOverPcie(gpu.index, ids);
-  for (const auto& card : bootstrap.allGather(MessageWriter().put(blocks).put(overPcie).bytes())) {
+  MessageWriter ours;
+  ours.put(blocks).put(overPcie).put(group.dependentLaunch);
+  for (const auto& card : bootstrap.allGather(ours.bytes())) {
     MessageReader theirs(card);
     blocks = std::min(blocks, theirs.get<int>());
     topology.peersOverPcie |= theirs.get<bool>();
+    group.dependentLaunch &= theirs.get<bool>();
   }
   group.maxBlocks =
       std::min(std::clamp(blocks, 2, kMaxBlocks), topology.maxBlocks.value_or(kMaxBlocks));

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 
 #include "device/thread_range.cuh"
 #include "link/cuda_kernels.h"
@@ -27,6 +28,8 @@ struct Launch {
   /// A dependent kernel may start before the one ahead of it ends. It must call `pdlWait`.
   bool dependent = false;
   unsigned sharedBytes = 0;
+  /// This many neighbouring blocks form a cluster. More than one needs Hopper.
+  unsigned cluster = 1;
 };
 
 /// Naming a kernel here lists it with the kernel loader when the library is loaded.
@@ -37,15 +40,22 @@ inline const bool kIsListed =
 template <class... Parameters>
 void launchWith(void (*kernel)(Parameters...), const Launch& how,
                 const std::type_identity_t<Parameters>&... arguments) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned used = 0;
+  if (how.dependent) {
+    attributes[used].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[used++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (how.cluster > 1) {
+    attributes[used].id = cudaLaunchAttributeClusterDimension;
+    attributes[used++].val.clusterDim = {how.cluster, 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = how.blocks,
                                   .blockDim = how.threads,
                                   .dynamicSmemBytes = how.sharedBytes,
                                   .stream = how.stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = how.dependent ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = used};
   void* pointers[] = {const_cast<void*>(static_cast<const void*>(&arguments))...};
   checkCuda(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), pointers),
             "launching a kernel");

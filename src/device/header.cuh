@@ -11,9 +11,7 @@ namespace car {
 /// A header as it travels. Each word has the low bits of a tag, and so shows whether it is current.
 struct TaggedHeader {
   __device__ static TaggedHeader of(const Signature& call, uint64_t payload, uint64_t tag) {
-    const auto tagged = [&](uint64_t word) {
-      return word << kTagBits | static_cast<uint16_t>(tag);
-    };
+    const auto tagged = [&](uint64_t word) { return tag << kCountBits | withoutTag(word); };
     return {{tagged(call.options), tagged(call.count)}, {tagged(call.refusals), tagged(payload)}};
   }
 
@@ -29,17 +27,16 @@ struct TaggedHeader {
   }
 
   __device__ bool has(uint64_t tag) const {
-    const auto matches = [&](Vector words) {
-      return static_cast<uint16_t>((words.low ^ tag) | (words.high ^ tag)) == 0;
-    };
-    return matches(first) && matches(second);
+    const uint64_t top = tag << kCountBits;
+    const auto differences = [&](Vector words) { return (words.low ^ top) | (words.high ^ top); };
+    return (differences(first) | differences(second)) >> kCountBits == 0;
   }
 
   __device__ Signature call() const {
-    return {first.low >> kTagBits, first.high >> kTagBits, second.low >> kTagBits};
+    return {withoutTag(first.low), withoutTag(first.high), withoutTag(second.low)};
   }
 
-  __device__ uint64_t payload() const { return second.high >> kTagBits; }
+  __device__ uint64_t payload() const { return withoutTag(second.high); }
 
   Vector first;
   Vector second;

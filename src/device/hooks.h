@@ -41,6 +41,7 @@ enum class Guard : uint8_t {
   kAbortCheck,
   kTileWait,
   kRingWait,
+  kRollCall,
 };
 
 struct Hooks {

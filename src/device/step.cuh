@@ -172,15 +172,17 @@ class Step : public ThreadStep {
     if (__syncthreads_or(first ? 1 : 0) == 0) {
       return;
     }
-    if (threadIdx.x < gridDim.x && threadIdx.x != blockIdx.x) {
-      // Only replays that the caller has left unordered can use up this time.
-      const uint64_t end = nanoseconds() + 5'000'000'000;
-      while (loadAcquire(&state.steps[threadIdx.x]) < number && nanoseconds() < end) {
+    // Only replays that the caller has left unordered can use up this time.
+    const uint64_t end = nanoseconds() + 5'000'000'000;
+    for (uint32_t block = threadIdx.x; block < gridDim.x; block += kWarp) {
+      while (block != blockIdx.x && loadAcquire(&state.steps[block]) < number &&
+             nanoseconds() < end) {
       }
     }
-    __syncthreads();
+    // A warp that has called the roll is no longer there.
+    const int threads = __syncthreads_count(1);
     pause(2);
-    poison(threadIdx.x, blockDim.x);
+    poison(threadIdx.x, threads);
   }
 };
 

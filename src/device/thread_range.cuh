@@ -23,11 +23,10 @@ inline constexpr uint32_t kNowhere = 1U << 30;
 /// A thread takes the vector at `lead + offset`, and every `stride`-th after it. Threads that must
 /// synchronize on the way have the same `lead`, and loop while that is within the message.
 struct ThreadRange {
-  /// Gives each thread vectors of its own. The first `headerBlocks` blocks get none.
-  __device__ static ThreadRange flat(uint32_t headerBlocks = 0) {
-    const uint32_t skipped = headerBlocks * blockDim.x;
-    return {blockIdx.x < headerBlocks ? kNowhere : threadInGrid() - skipped, 0,
-            threadsInGrid() - skipped};
+  /// Gives the first `threads` of each block vectors of their own, except in the `headerBlocks`.
+  __device__ static ThreadRange flat(uint32_t headerBlocks = 0, uint32_t threads = blockDim.x) {
+    const uint32_t first = ((blockIdx.x - headerBlocks) * threads) + threadIdx.x;
+    return {blockIdx.x < headerBlocks ? kNowhere : first, 0, (gridDim.x - headerBlocks) * threads};
   }
 
   __device__ uint32_t at(int iteration) const { return lead + offset + (iteration * stride); }

@@ -69,9 +69,10 @@ __device__ inline void publishHistories(const Group& group, uint64_t step) {
     const Header& header = controlOf(group, holder).headers[i % CallHistory::kLength][rank];
     const uint64_t options = loadRelaxed(&header.options);
     if (options != 0) {
-      publish(group.status->histories[rank], step + static_cast<int16_t>(options - step),
-              {options >> kTagBits, loadRelaxed(&header.count) >> kTagBits,
-               loadRelaxed(&header.refusals) >> kTagBits});
+      publish(group.status->histories[rank],
+              step + static_cast<int16_t>((options >> kCountBits) - step),
+              {withoutTag(options), withoutTag(loadRelaxed(&header.count)),
+               withoutTag(loadRelaxed(&header.refusals))});
     }
   }
 }

@@ -11,7 +11,12 @@ inline constexpr int kRoundBits = 14;
 
 inline constexpr int kTagBits = 64 - kCountBits;
 
-/// A call's signature, and a payload such as an address. Each word carries the step's low kTagBits.
+CAR_INLINE constexpr uint64_t withoutTag(uint64_t word) {
+  return word << kTagBits >> kTagBits;
+}
+
+/// A call's signature, and a payload such as an address. Each word's top bits are the step's
+/// lowest.
 struct alignas(32) Header {
   uint64_t options;
   uint64_t count;
@@ -53,6 +58,8 @@ struct alignas(4096) Control {
   /// For each barrier and block, a flag has the last step in which the peer's block got there.
   uint64_t flags[2][kMaxBlocks][kMaxPeers];
   RoundFlags rounds[kMaxBlocks];
+  /// For each block, this is the last grid in whose roll call the peer's block has answered.
+  uint64_t present[kMaxBlocks][kMaxPeers];
   Failure aborts[kMaxPeers];
   uint64_t probes[kMaxPeers];
   /// These are the last steps before which the peers have waited with one block.
@@ -110,6 +117,8 @@ struct alignas(128) State {
   Hooks hooks;
   StatusCache cachedStatus;
   uint32_t finishedBlocks;
+  /// This count has a line of its own, since it changes while the kernel ahead reads the others.
+  alignas(128) uint64_t rollCallBlocks;
   /// If the heaps are on the host, block 0 copies the latest headers here for the other blocks.
   alignas(128) Header relayed[kMaxPeers];
 };
@@ -166,6 +175,7 @@ struct Group {
   uint64_t timeoutMs;
   /// This limit on a grid is the same on all ranks, and all their grids fit on the GPUs at once.
   uint32_t maxBlocks;
+  /// Whether all ranks' kernels were built for Hopper or later, which also has clusters.
   bool dependentLaunch;
   bool heapsOnHost;
   /// This buffer on the GPU holds what the rank sends to itself, up to a chunk.

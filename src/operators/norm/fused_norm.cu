@@ -4,6 +4,37 @@
 #include "operators/norm/norm_epilogue.cuh"
 
 namespace car {
+namespace {
+
+template <template <class> class NormOf>
+bool pushInClusters(const FusedCall& sum, const NormArgs<ClusterGrid>& args) {
+  FusedTask task = sum.task;
+  task.headerBlocks = args.grid.blocks;
+  const Launch grid = args.grid.launch(sum.group, args.norm.rows, sum.stream);
+  return visit(args.norm.dtype, [&]<class T>(T /*type*/) {
+    if constexpr (Accepts<NormOf, T>) {
+      withCapacity(sum.group.worldSize, [&]<int kCapacity>() {
+        launch<pushOneShotKernel<WholeTensor<T>, NormOf<T>, kCapacity, 1>, kCapacity>(
+            grid, sum.group, task, args, NoArgs{});
+      });
+    }
+    return Accepts<NormOf, T>;
+  });
+}
+
+// Returns false if the call is no one-shot push of a few rows.
+bool queueShort(const FusedCall& sum, const FlatNorm& norm, const NormOutputs& poisoned,
+                uint32_t vectors) {
+  const auto grid = ClusterGrid::over(sum.group, norm.rows, vectors);
+  if (sum.method != Method::kPushOneShot || !grid) {
+    return false;
+  }
+  const NormArgs<ClusterGrid> args{norm, *grid, poisoned};
+  return (isPlain(sum.task, norm) && pushInClusters<ShortPlainNorm>(sum, args)) ||
+         pushInClusters<ShortNorm>(sum, args);
+}
+
+}  // namespace
 
 NormOutputs NormOutputs::of(const FlatNorm& norm) {
   const size_t count = norm.rows * norm.width;
@@ -28,9 +59,12 @@ void fusedNorm(const FusedCall& sum, const FlatNorm& norm, const NormOutputs& po
   const Group& group = sum.group;
   const KernelRow& row = rowOf(sum.method);
   const auto vectors = static_cast<uint32_t>(norm.width * elementBytes(norm.dtype) / kVectorBytes);
+  if (queueShort(sum, norm, poisoned, vectors)) {
+    return;
+  }
   const auto rows = static_cast<uint32_t>(
       divideUp<int64_t>(norm.rows, row.algorithm == Algorithm::kOneShot ? 1 : group.worldSize));
-  const NormArgs args{norm, RowGrid::over(group, rows, vectors), poisoned};
+  const NormArgs<RowGrid> args{norm, RowGrid::over(group, rows, vectors), poisoned};
   FusedLaunch call{sum, args.grid.launch(group, row.form == Form::kPulled ? 0 : 1, sum.stream),
                    rows > args.grid.teams * args.grid.depth};
   cutIntoSlices(call.task, group, rows * vectors);

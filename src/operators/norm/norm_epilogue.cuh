@@ -5,14 +5,16 @@
 #pragma once
 
 #include "algorithms/sum.cuh"
+#include "operators/norm/row_cluster.cuh"
 #include "operators/norm/row_teams.cuh"
 
 namespace car {
 
+template <class Grid>
 struct NormArgs {
   /// `norm` has only this kernel's rows.
   FlatNorm norm;
-  RowGrid grid;
+  Grid grid;
   /// A call's last kernel fails if any has, so it poisons all rows. The others poison none.
   NormOutputs poisoned;
 };
@@ -23,14 +25,15 @@ inline bool isPlain(const FusedTask& sum, const FlatNorm& norm) {
   return sum.reduction.bias.data == nullptr && norm.codes == nullptr && !norm.otherWeight;
 }
 
-template <class T, bool kPlain>
+/// The `Team` is a RowTeam or a RowCluster.
+template <class T, bool kPlain, class Team = RowTeam>
 class Normalize {
  public:
   using Element = T;
-  using Args = NormArgs;
+  using Args = NormArgs<typename Team::Grid>;
 
   static constexpr bool kIsElementwise = false;
-  static constexpr bool kIsPlainSum = false;
+  static constexpr bool kIsLean = Team::kIsLean;
 
   __device__ Normalize(const Group& group, const FusedTask& sum, const Args& task)
       : sum_(sum), task_(task), norm_(task.norm), team_(group, task.grid) {}
@@ -189,7 +192,7 @@ class Normalize {
   const FusedTask& sum_;
   const Args& task_;
   const FlatNorm& norm_;
-  RowTeam team_;
+  Team team_;
   /// The weight is kept as it is stored, so that nothing waits for it before the peers' data comes.
   std::array<Vector, 2> weight_;
 };
@@ -203,6 +206,17 @@ struct PlainNorm : Normalize<T, true> {
 template <SummedInFloat32 T>
 struct AnyNorm : Normalize<T, false> {
   using Normalize<T, false>::Normalize;
+};
+
+template <class T>
+  requires(sizeof(T) == 2)
+struct ShortPlainNorm : Normalize<T, true, RowCluster> {
+  using Normalize<T, true, RowCluster>::Normalize;
+};
+
+template <SummedInFloat32 T>
+struct ShortNorm : Normalize<T, false, RowCluster> {
+  using Normalize<T, false, RowCluster>::Normalize;
 };
 
 }  // namespace car

@@ -65,6 +65,10 @@ struct RowGrid {
 
 class RowTeam {
  public:
+  using Grid = RowGrid;
+
+  static constexpr bool kIsLean = false;
+
   __device__ RowTeam(const Group& group, const RowGrid& grid) : group_(group), grid_(grid) {
     const uint32_t block = gridDim.x - 1 - blockIdx.x;
     const uint32_t warp = threadIdx.x / kWarp;
