@@ -13,6 +13,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 DIST = ROOT / "dist"
 ARCHITECTURES = "8.0;9.0;10.0;12.0+PTX"
+# Most installed builds of torch are for CUDA 12, on drivers that cannot run CUDA 13's code.
+OLDER_CUDA, OLDER_TAG = "12.8", "cu128"
+OLDER_TOOLKIT = ROOT / "build" / OLDER_TAG
 MOST_BYTES = 30_000_000
 OLDEST_TORCH, TOO_OLD_TORCH = "torch==2.11.*", "torch==2.10.*"
 # The torch that is imported has loaded these.
@@ -33,26 +36,59 @@ def cmake_arguments() -> str:
     return f"-DCAR_CUDA=ON {os.environ.get('CMAKE_ARGS', '')}"
 
 
-def build() -> None:
-    """The wheel is made from the sdist, which shows that that is whole."""
+def older_nvcc() -> Path:
+    """Installs it from conda-forge, unless that has been done."""
+    nvcc = OLDER_TOOLKIT / "bin/nvcc"
+    if not nvcc.exists():
+        if not shutil.which("micromamba"):
+            sys.exit(f"release: micromamba is needed, to install nvcc {OLDER_CUDA}")
+        packages = ["cuda-nvcc-impl", "cuda-cudart-static", "cuda-driver-dev", "cuda-cccl"]
+        call(
+            *("micromamba", "create", "--yes", "--quiet", "--prefix", OLDER_TOOLKIT),
+            *("--override-channels", "--channel", "conda-forge"),
+            *(f"cuda-version={OLDER_CUDA}", *packages),
+        )
+    return nvcc
+
+
+def build_wheel(sdist: Path, folder: Path, tag: str = "", **variables: str) -> Path:
+    """The wheel is made from the sdist, which shows that that is whole. `tag` joins its version."""
     architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or ARCHITECTURES
-    say(f"building for {architectures}")
+    say(f"building for {architectures}, with {variables.get('CUDACXX', 'the usual nvcc')}")
+    shutil.unpack_archive(sdist, folder / "source")
+    (source,) = (folder / "source").iterdir()
+    if tag:
+        project = source / "pyproject.toml"
+        project.write_text(re.sub(r'(?m)^(version = "[^"]+)', rf"\1+{tag}", project.read_text()))
+    call(
+        *(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", folder, source),
+        cwd=source,
+        TORCH_CUDA_ARCH_LIST=architectures,
+        CMAKE_ARGS=cmake_arguments(),
+        **variables,
+    )
+    excluded = [f"--exclude={library}" for library in OF_TORCH]
+    repair = [sys.executable, "-m", "auditwheel", "repair", "--only-plat", *excluded]
+    call(*repair, "--wheel-dir", folder / "tagged", *folder.glob("*.whl"))
+    (wheel,) = folder.glob("tagged/*.whl")
+    check_wheel(wheel, folder)
+    return wheel
+
+
+def build() -> None:
+    nvcc = older_nvcc()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        call(
-            *(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder),
-            TORCH_CUDA_ARCH_LIST=architectures,
-            CMAKE_ARGS=cmake_arguments(),
-        )
-        excluded = [f"--exclude={library}" for library in OF_TORCH]
-        repair = [sys.executable, "-m", "auditwheel", "repair", "--only-plat", *excluded]
-        call(*repair, "--wheel-dir", folder / "tagged", *folder.glob("*.whl"))
-        (wheel,), (sdist,) = folder.glob("tagged/*.whl"), folder.glob("*.tar.gz")
-        check_wheel(wheel, folder)
+        call(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", folder)
+        (sdist,) = folder.glob("*.tar.gz")
+        wheels = [
+            build_wheel(sdist, folder / "usual"),
+            build_wheel(sdist, folder / OLDER_TAG, OLDER_TAG, CUDACXX=str(nvcc)),
+        ]
         DIST.mkdir(exist_ok=True)
         for old in DIST.glob("mylib_car-*"):
             old.unlink()
-        for made in (wheel, sdist):
+        for made in (*wheels, sdist):
             say(f"wrote {shutil.copy(made, DIST)}, of {made.stat().st_size / 1e6:.1f} MB")
 
 
@@ -93,13 +129,15 @@ class Environment:
 
 
 def check() -> None:
-    found = [*DIST.glob("mylib_car-*.whl"), *DIST.glob("mylib_car-*.tar.gz")]
-    if len(found) != 2:
-        sys.exit("release: dist/ must hold one wheel and one sdist; ./run wheel writes them")
-    wheel, sdist = found
+    wheels = sorted(DIST.glob("mylib_car-*.whl"), key=lambda path: OLDER_TAG in path.name)
+    found = [*wheels, *DIST.glob("mylib_car-*.tar.gz")]
+    if len(found) != 3:
+        sys.exit("release: dist/ must hold two wheels and one sdist; ./run wheel writes them")
+    wheel, older, sdist = found
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        check_wheel(wheel, folder / "unpacked")
+        for each in wheels:
+            check_wheel(each, folder / "unpacked")
         old = Environment(folder, TOO_OLD_TORCH)
         old.install("--no-deps", wheel)
         importing = [str(old.python), "-I", "-c", "import mylib"]
@@ -112,13 +150,14 @@ def check() -> None:
             newest.run("doctor")
             newest.install(f"{wheel}[demo]")
             newest.run("demo")
+        newest.run_demo(older)
         # One architecture shows as much, in a quarter of the time.
         variables = {"CMAKE_ARGS": cmake_arguments()}
         if not shutil.which("nvidia-smi"):
             variables["TORCH_CUDA_ARCH_LIST"] = os.environ.get("TORCH_CUDA_ARCH_LIST") or "9.0"
         for source in (sdist, f"git+{ROOT.as_uri()}"):
             newest.run_demo(source, **variables)
-    say("the wheel, the sdist and the repository's last commit all work")
+    say("the wheels, the sdist and the repository's last commit all work")
 
 
 if __name__ == "__main__":

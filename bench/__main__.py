@@ -13,6 +13,7 @@ from types import ModuleType
 BENCHMARKS = {
     "allreduce.gpu": "GPU: the allreduce beside SGLang's, vLLM's, FlashInfer's and symm_mem's",
     "allreduce.in_use": "GPU: short graphs, eager calls, a late peer, and GEMMs beside a wait",
+    "allreduce.hand_over": "GPU: the default route of large sums, beside our kernels and NCCL",
     "allreduce.host_time": "GPU: how long an eager call keeps the host",
     "allreduce.cpu_gloo": "CPU: the allreduce beside gloo's",
     "allreduce.cpu_mpi": "CPU: the C++ allreduce beside Open MPI's",
@@ -21,6 +22,7 @@ BENCHMARKS = {
     "allreduce.plot": "Draws docs/performance.svg from the manual's figures",
     "codecs.quality": "CPU: each codec's error, and GPT-2's perplexity with it",
     "codecs.speed": "GPU: the allreduce with each codec, on three transports",
+    "codecs.lossless": "GPU: the lossless codec over host memory, on real activations",
     "codecs.kernels": "GPU: encoding and decoding beside a copy",
     "codecs.hierarchical": "GPU: the hierarchical route, on two simulated hosts",
     "codecs.plot": "Draws docs/codecs.svg from the manual's figures",

@@ -24,7 +24,7 @@ from mylib._timing import (  # noqa: F401
     verify,
     where,
 )
-from mylib.testing import Ranks, placement
+from mylib.testing import Context, Ranks, _placement, placement
 
 TIMEOUT = 480
 
@@ -38,6 +38,11 @@ def run_once(world_size: int, measure: Callable[..., Any], *args: Any, **options
     """Starts ranks with those `options`, runs `measure` on them, and returns rank 0's result."""
     with Ranks(world_size, **options) as ranks:
         return ranks.run(measure, *args, timeout=TIMEOUT)[0]
+
+
+def where_with_nccl(context: Context) -> str:
+    over_sockets = context.placement != "own-gpu" and not _placement.nccl_shares_gpus()
+    return f"{where(context)}; NCCL over {'sockets' if over_sockets else 'peer memory'}"
 
 
 def add_world_sizes(parser: argparse.ArgumentParser) -> None:

@@ -305,8 +305,12 @@ car::ReduceOp parseOp(std::string_view text) {
   return parse(text, "op", car::ReduceOp::kMin);
 }
 
-car::Codec parseCodec(std::string_view text, car::Codec first) {
-  return parse(text, "codec", car::Codec::kInt4, first);
+car::Codec parseCodec(std::string_view text) {
+  return parse(text, "codec", car::Codec::kLossless);
+}
+
+car::Codec parseBlockCodec(std::string_view text) {
+  return parse(text, "codec", car::Codec::kFloat16, car::Codec::kBFloat16);
 }
 
 car::Algorithm parseAlgorithm(std::string_view text) {
@@ -314,7 +318,7 @@ car::Algorithm parseAlgorithm(std::string_view text) {
 }
 
 car::Kernel parseKernel(std::string_view text) {
-  return parse(text, "kernel", car::Kernel::kPullTwoShot);
+  return parse(text, "kernel", car::Kernel::kPushInTurns);
 }
 
 car::Transport parseTransport(std::string_view text) {

@@ -159,7 +159,8 @@ Enum parse(std::string_view text, const char* argument, Enum last, Enum first = 
 }
 
 car::ReduceOp parseOp(std::string_view text);
-car::Codec parseCodec(std::string_view text, car::Codec first = car::Codec::kNone);
+car::Codec parseCodec(std::string_view text);
+car::Codec parseBlockCodec(std::string_view text);
 car::Algorithm parseAlgorithm(std::string_view text);
 car::Kernel parseKernel(std::string_view text);
 car::Transport parseTransport(std::string_view text);

@@ -38,7 +38,7 @@ void requireFloating(int32_t dtype, const std::string& argument) {
 
 void encode(StableIValue* stack) {
   Tensor given(stack[0]);
-  const car::Codec codec = parseCodec(Text(stack[1]).view(), car::Codec::kBFloat16);
+  const car::Codec codec = parseBlockCodec(Text(stack[1]).view());
   const car::Device device = deviceOf(given, "input");
   requireFloating(given.dtype(), "input");
   const Tensor input = std::move(given).flat("input");
@@ -55,7 +55,7 @@ void decode(StableIValue* stack) {
   const std::vector<int64_t> shape = unboxList<int64_t>(stack[2]);
   const int32_t dtype = unboxDType(stack[3]).value_or(aoti_torch_dtype_float32());
   requireFloating(dtype, "out_dtype");
-  const car::Codec codec = parseCodec(codecName.view(), car::Codec::kBFloat16);
+  const car::Codec codec = parseBlockCodec(codecName.view());
   const car::Device device = deviceOf(given, "codes");
   const Tensor codes = std::move(given).flat("codes");
   if (codes.dtype() != aoti_torch_dtype_uint8()) {

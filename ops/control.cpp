@@ -2,7 +2,9 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <algorithm>
 #include <bit>
+#include <climits>
 
 #include "arguments.h"
 #include "interrupts.h"
@@ -65,8 +67,12 @@ std::vector<car::Tuning> tuningsOf(const std::vector<Text>& texts,
     if (const int64_t maxBytes = *number++; maxBytes >= 0) {
       tuning.maxBytes = maxBytes;
     }
+    tuning.ncclWindow = *number++ != 0;
     for (int64_t left = *number++; left > 0; --left) {
       tuning.ranges.push_back({static_cast<size_t>(*number++), parseKernel((text++)->view())});
+      if (const int64_t blocks = *number++; blocks >= 0) {
+        tuning.ranges.back().blocks = static_cast<int>(std::min<int64_t>(blocks, INT_MAX));
+      }
     }
   }
   return tunings;
@@ -78,8 +84,8 @@ void open(StableIValue* stack) {
   const auto worldSize = static_cast<int>(unboxInteger(stack[3]));
   const Text deviceType(stack[4]);
   const Text transport(stack[9]);
-  const auto tuningTexts = unboxList<Text>(stack[11]);
-  const auto tuningNumbers = unboxList<int64_t>(stack[12]);
+  const auto tuningTexts = unboxList<Text>(stack[12]);
+  const auto tuningNumbers = unboxList<int64_t>(stack[13]);
   car::Options options{.timeout = std::chrono::duration<double>(std::bit_cast<double>(stack[6])),
                        .deterministic = boolean(stack[8]),
                        .loadNccl = false,
@@ -89,6 +95,9 @@ void open(StableIValue* stack) {
   }
   if (unboxInteger(stack[10]) >= 0) {
     options.maxBlocks = static_cast<int>(unboxInteger(stack[10]));
+  }
+  if (unboxInteger(stack[11]) >= 0) {
+    options.ncclWindow = unboxInteger(stack[11]) != 0;
   }
   try {
     options.device = {parseDeviceType(deviceType.view()), static_cast<int>(unboxInteger(stack[5]))};
@@ -208,7 +217,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(_mylib, library) {
   library.def(
       "open(int store_set, int store_get, int rank, int world_size, str device_type, "
       "int device_index, float timeout, int max_bytes, bool deterministic, str transport, "
-      "int max_blocks, str[] tuning_texts, int[] tuning_numbers) -> int");
+      "int max_blocks, int nccl_window, str[] tuning_texts, int[] tuning_numbers) -> int");
   library.def("decline(int store_set, int store_get, int rank, str reason) -> ()");
   library.def("bind(int handle, str name) -> ()");
   library.def(

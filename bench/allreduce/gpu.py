@@ -44,7 +44,7 @@ class Contenders:
         connect = functools.partial(mylib.init, max_bytes=largest, timeout=30)
         self.comms = {"untuned": connect(name="untuned", tuning="")}
         for kind, inputs in KINDS.items():
-            measured = _tune.measure(context, sizes, inputs, with_nccl=False)
+            measured = _tune.measure(context, sizes, inputs, kernels_only=True)
             self.comms[kind] = connect(name=kind, tuning=_tune.tuning_of(measured))
         self._reachable = {
             name: self.comms[name].empty(largest // 2, torch.bfloat16)

@@ -5,6 +5,7 @@ lets them use its peer memory transport, as GPUs of one host do.
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mylib
 from bench import common
-from mylib.testing import Context, _placement
+from mylib.testing import Context
 
 WIDTH, LAYERS, BATCH, STEPS = 4096, 12, 2048, 3
 ALONE, THEIRS = "No allreduce", '"nccl"'
 BLOCK_LIMITS = [16, 4]
-# By default, NCCL carries messages as large as DDP's buckets.
+# On some machines, NCCL by default carries messages as large as DDP's buckets.
 RAISED = 2**30
 
 
@@ -29,11 +30,18 @@ def groups_of_both_backends() -> dict[str, Any]:
         return dist.new_group(backend="car", pg_options=mylib.BackendOptions(**options))
 
     groups = dict.fromkeys((ALONE, THEIRS), dist.new_group(backend="nccl"))
-    groups |= {'"car"': ours(), '"car", max_bytes raised': ours(max_bytes=RAISED)}
+    groups |= {
+        '"car"': ours(),
+        '"car", over NCCL': ours(max_bytes=0),
+        '"car", max_bytes raised': ours(max_bytes=RAISED),
+    }
     for limit in BLOCK_LIMITS:
-        options = dist.ProcessGroupNCCL.Options()
-        options.config.max_ctas = limit
-        groups[f'"nccl", max_ctas={limit}'] = dist.new_group(backend="nccl", pg_options=options)
+        # NCCL's variable, which ranks on a shared GPU have, would override this option.
+        if "NCCL_MAX_CTAS" not in os.environ:
+            options = dist.ProcessGroupNCCL.Options()
+            options.config.max_ctas = limit
+            theirs = dist.new_group(backend="nccl", pg_options=options)
+            groups[f'"nccl", max_ctas={limit}'] = theirs
         groups[f'"car", max_bytes raised, max_blocks={limit}'] = ours(
             max_bytes=RAISED, max_blocks=limit
         )
@@ -66,9 +74,7 @@ def measure(context: Context) -> dict[str, Any]:
     for name in gradients.keys() - {ALONE}:
         if not (gradients[name] - gradients[THEIRS]).norm() <= 0.01 * gradients[THEIRS].norm():
             raise RuntimeError(f"{name} gave a wrong gradient")
-    over_sockets = context.placement != "own-gpu" and not _placement.nccl_shares_gpus()
-    link = "sockets" if over_sockets else "peer memory"
-    return {"where": f"{common.where(context)}; NCCL over {link}", "times": times}
+    return {"where": common.where_with_nccl(context), "times": times}
 
 
 def main() -> None:

@@ -19,13 +19,14 @@
 
 namespace car {
 
-/// `device.type`, `maxBytes`, `deterministic`, `transport` and `maxBlocks` must be the same on all
-/// ranks.
+/// `device.type`, `maxBytes`, `deterministic`, `transport`, `maxBlocks` and `ncclWindow` must be
+/// the same on all ranks.
 struct Options {
   Device device{};
   /// A wait for a peer fails after this time.
   std::chrono::duration<double> timeout = std::chrono::seconds(600);
-  /// Larger messages go to NCCL, if the group has it. The default depends on the link.
+  /// Larger messages go to NCCL, if the group has it. The default depends on the link, the GPUs
+  /// and their number.
   std::optional<size_t> maxBytes{};
   /// Whether to reduce in rank order on the NCCL route too.
   bool deterministic = false;
@@ -44,6 +45,9 @@ struct Options {
   /// A kernel that waits for peers has at most this many blocks, and so holds at most this many
   /// multiprocessors. That goes for NCCL's kernels too.
   std::optional<int> maxBlocks{};
+  /// Whether NCCL's sums pass through a symmetric window, so that NCCL can use its multicast (NVLS)
+  /// kernels. It needs NCCL 2.29.7. The default is the tuning's choice, and otherwise false.
+  std::optional<bool> ncclWindow{};
 };
 
 struct Plan {

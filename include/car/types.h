@@ -15,8 +15,9 @@ enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kI
 
 enum class ReduceOp : uint8_t { kSum, kAvg, kMax, kMin };
 
-/// How floating data is encoded on the wire. docs/codecs.md helps to choose.
-enum class Codec : uint8_t { kNone, kBFloat16, kFp8, kInt8, kInt6, kInt4 };
+/// How floating data is encoded on the wire. docs/codecs.md helps to choose. kLossless gives the
+/// bits of kNone for any call, and is a hint that only some kernels take.
+enum class Codec : uint8_t { kNone, kBFloat16, kFp8, kInt8, kInt6, kInt4, kFloat16, kLossless };
 
 enum class Algorithm : uint8_t { kAuto, kOneShot, kTwoShot, kNccl };
 
@@ -54,7 +55,7 @@ struct AllreduceOptions {
   /// The bias is added once. It has the input's dtype, and the shape of the input or of its last
   /// dimension. It holds the same values on every rank.
   std::optional<TensorView> bias{};
-  /// A codec serves only sums and averages of floating types.
+  /// A lossy codec serves only sums and averages of floating types.
   Codec codec = Codec::kNone;
 };
 

@@ -4,7 +4,7 @@ import os
 
 SWITCH = "MYLIB_VLLM"
 CODEC = "MYLIB_VLLM_CODEC"
-CODECS = ("none", "bf16", "fp8", "int8", "int6", "int4")
+CODECS = ("none", "bf16", "fp8", "int8", "int6", "int4", "fp16", "lossless")
 
 
 def asked_for() -> bool:

@@ -8,17 +8,23 @@ from torch import Tensor
 from mylib import _native  # noqa: F401
 
 BLOCK_ELEMENTS = 32
-_BLOCK_BYTES = {"bf16": 64, "fp8": 34, "int8": 34, "int6": 26, "int4": 18}
+_BLOCK_BYTES = {"bf16": 64, "fp8": 34, "int8": 34, "int6": 26, "int4": 18, "fp16": 64}
+_CODECS = ("none", *_BLOCK_BYTES, "lossless")
 
 
 def check_codec(codec: str) -> None:
+    if codec not in _CODECS:
+        raise ValueError(f"codec {codec!r} is not supported; use one of {list(_CODECS)}")
+
+
+def check_lossy(codec: str) -> None:
     if codec not in _BLOCK_BYTES:
         raise ValueError(f"codec {codec!r} is not supported; use one of {list(_BLOCK_BYTES)}")
 
 
 @torch.library.register_fake("mylib::car_encode")
 def _fake_encode(input: Tensor, codec: str) -> Tensor:
-    check_codec(codec)
+    check_lossy(codec)
     blocks = (input.numel() + BLOCK_ELEMENTS - 1) // BLOCK_ELEMENTS
     return input.new_empty(blocks * _BLOCK_BYTES[codec], dtype=torch.uint8)
 

@@ -43,6 +43,7 @@ def init(
     world_size: int | None = None,
     tuning: str | os.PathLike[str] | _tuning.Tuning | None = None,
     max_blocks: int | None = None,
+    nccl_window: bool | None = None,
 ) -> Communicator:
     """Collective: sets up a communicator, once for each group and device type.
 
@@ -50,8 +51,8 @@ def init(
         group: A process group of any backend. Default: the world.
         device: Default: the current CUDA device, else the CPU.
         timeout: The longest wait for a peer, in seconds. Default: 600.
-        max_bytes: Messages above it go to NCCL. Default: the tuning file's, else 8 MiB, or none
-            over host memory.
+        max_bytes: Messages above it go to NCCL. Default: the tuning file's, else from 8 to
+            128 MiB by the GPUs and their number, or none over host memory.
         deterministic: Reduce in rank order on the NCCL route too.
         transport: "auto", "p2p" (peer memory), "host" (pinned host memory) or "nccl".
         name: What operators pass as `group_name`. Default: the group's own name. The world also
@@ -61,12 +62,14 @@ def init(
             MYLIB_TUNING, else ~/.config/mylib/tuning.json if there is one.
         max_blocks: The most multiprocessors that a call holds while it exchanges data, as NCCL's
             max_ctas. Default: up to 64, and NCCL's own choice on its route.
+        nccl_window: Pass NCCL's sums through a symmetric window, so that NCCL can use its multicast
+            (NVLS) kernels. It needs NCCL 2.29.7. Default: the tuning file's choice, else False.
     """
     if store is None:
         member = _of_group(group, rank, world_size)
     else:
         member = _of_store(group, store, rank, world_size, name)
-    settings = timeout, max_bytes, deterministic, transport, max_blocks
+    settings = timeout, max_bytes, deterministic, transport, max_blocks, nccl_window
     return _set_up(member, name, device, tuning, *settings)
 
 
@@ -87,12 +90,13 @@ def _set_up(
     deterministic: Any = False,
     transport: Any = "auto",
     max_blocks: Any = None,
+    nccl_window: Any = None,
 ) -> Communicator:
     try:
         place = _device(device)
         tunings = _tunings(tuning, place) if member.rank == 0 else []
         settings = (
-            *settings_of(timeout, max_bytes, deterministic, transport, max_blocks),
+            *settings_of(timeout, max_bytes, deterministic, transport, max_blocks, nccl_window),
             *_tuning.flattened(tunings),
         )
         keys = _reserve(member, name, place.type)
@@ -127,8 +131,13 @@ def _set_up(
 
 
 def settings_of(
-    timeout: Any, max_bytes: Any, deterministic: Any, transport: Any, max_blocks: Any
-) -> tuple[float, int, bool, str, int]:
+    timeout: Any,
+    max_bytes: Any,
+    deterministic: Any,
+    transport: Any,
+    max_blocks: Any,
+    nccl_window: Any,
+) -> tuple[float, int, bool, str, int, int]:
     """Checks them, and gives them as the library takes them."""
     return (
         _seconds(timeout),
@@ -136,6 +145,7 @@ def settings_of(
         _of_type("deterministic", deterministic, bool),
         _of_type("transport", transport, str),
         -1 if max_blocks is None else min(_whole("max_blocks", max_blocks, 1), 2**31 - 1),
+        -1 if nccl_window is None else int(_of_type("nccl_window", nccl_window, bool)),
     )
 
 

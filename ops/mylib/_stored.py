@@ -51,6 +51,9 @@ class Node:
             self._expected(f"one of {', '.join(choices)}" if choices else "a line of text")
         return found
 
+    def truth(self) -> bool:
+        return self._of(bool, "true or false")
+
     def number(self) -> float:
         if type(self.value) not in (int, float) or not 0 <= self.value < 2**63:
             self._expected("a number from 0 up")

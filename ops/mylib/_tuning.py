@@ -4,12 +4,19 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mylib import _stored
 
-KERNELS = ("push_one_shot", "push_two_shot", "pull_one_shot", "pull_two_shot")
-_FORMAT = "mylib tuning", 1
+KERNELS = ("push_one_shot", "push_two_shot", "pull_one_shot", "pull_two_shot", "push_in_turns")
+_FORMAT = "mylib tuning", 2
+
+
+class Range(NamedTuple):
+    up_to: int
+    """The last size, in bytes."""
+    kernel: str
+    blocks: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,9 +24,9 @@ class Tuning:
     device: str
     hardware: str
     """Empty for any, which no file can say."""
-    ranges: Sequence[tuple[int, str]] = ()
-    """The last size in bytes of each, and its kernel."""
+    ranges: Sequence[Range] = ()
     max_bytes: int | None = None
+    nccl_window: bool = False
 
 
 def usual_path() -> Path | None:
@@ -50,7 +57,11 @@ def add(path: Path, tuning: Tuning) -> None:
         "device": tuning.device,
         "hardware": tuning.hardware,
         "max_bytes": tuning.max_bytes,
-        "ranges": [{"up_to": size, "kernel": kernel} for size, kernel in tuning.ranges],
+        "nccl_window": tuning.nccl_window,
+        "ranges": [
+            {key: value for key, value in each._asdict().items() if value is not None}
+            for each in tuning.ranges
+        ],
     }
     groups = {each.hardware: stored for each, stored in old}
     kept = groups.get(tuning.hardware, {})
@@ -63,10 +74,10 @@ def flattened(tunings: Sequence[Tuning]) -> tuple[list[str], list[int]]:
     """As ops/control.cpp takes them."""
     texts, numbers = [], []
     for tuning in tunings:
-        texts += [tuning.hardware, *(kernel for _, kernel in tuning.ranges)]
-        numbers += [-1 if tuning.max_bytes is None else tuning.max_bytes, len(tuning.ranges)]
-        numbers += [size for size, _ in tuning.ranges]
-    return texts, numbers
+        texts += [tuning.hardware, *(each.kernel for each in tuning.ranges)]
+        numbers += [tuning.max_bytes, int(tuning.nccl_window), len(tuning.ranges)]
+        numbers += [number for each in tuning.ranges for number in (each.up_to, each.blocks)]
+    return texts, [-1 if number is None else number for number in numbers]
 
 
 def _groups(path: Path) -> tuple[list[tuple[Tuning, Any]], Any]:
@@ -74,12 +85,13 @@ def _groups(path: Path) -> tuple[list[tuple[Tuning, Any]], Any]:
     top = _stored.read(path, *_FORMAT, ["groups"])
     groups: list[tuple[Tuning, Any]] = []
     for group in top["groups"].items():
-        fields = group.fields(["device", "hardware", "ranges"], ["max_bytes"])
+        fields = group.fields(["device", "hardware", "ranges"], ["max_bytes", "nccl_window"])
         tuning = Tuning(
             fields["device"].text(["cpu", "cuda"]),
             fields["hardware"].text(),
             _ranges(fields["ranges"]),
             None if fields["max_bytes"].value is None else fields["max_bytes"].whole(),
+            fields["nccl_window"].value is not None and fields["nccl_window"].truth(),
         )
         if any(tuning.hardware == other.hardware for other, _ in groups):
             fields["hardware"].refuse("is that of an earlier group; remove one of them")
@@ -87,12 +99,15 @@ def _groups(path: Path) -> tuple[list[tuple[Tuning, Any]], Any]:
     return groups, top["comment"].value
 
 
-def _ranges(node: _stored.Node) -> list[tuple[int, str]]:
-    ranges: list[tuple[int, str]] = []
+def _ranges(node: _stored.Node) -> list[Range]:
+    ranges: list[Range] = []
     for item in node.items():
-        fields = item.fields(["up_to", "kernel"])
+        fields = item.fields(["up_to", "kernel"], ["blocks"])
         size = fields["up_to"].whole()
-        if ranges and size <= ranges[-1][0]:
-            fields["up_to"].refuse(f"must be above the one before it, {ranges[-1][0]}")
-        ranges.append((size, fields["kernel"].text(KERNELS)))
+        if ranges and size <= ranges[-1].up_to:
+            fields["up_to"].refuse(f"must be above the one before it, {ranges[-1].up_to}")
+        blocks = None if fields["blocks"].value is None else fields["blocks"].whole()
+        if blocks == 0:
+            fields["blocks"].refuse("must be at least 1")
+        ranges.append(Range(size, fields["kernel"].text(KERNELS), blocks))
     return ranges

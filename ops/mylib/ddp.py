@@ -27,7 +27,7 @@ class CodecState:
     Collective.
 
     Args:
-        codec: "bf16", "fp8", "int8", "int6" or "int4".
+        codec: "bf16", "fp16", "fp8", "int8", "int6" or "int4".
         error_feedback: Adds what the codec has lost to the next step's gradients. It takes a
             float32 copy of the parameters. A step with a non-finite gradient clears it.
         scaler: The run's gradient scaler. Error feedback then follows changes of the loss scale.
@@ -43,7 +43,7 @@ class CodecState:
     ) -> None:
         if not isinstance(model, DistributedDataParallel):
             raise ValueError(f"model must be a DistributedDataParallel, not {type(model).__name__}")
-        _codec.check_codec(codec)
+        _codec.check_lossy(codec)
         if not isinstance(error_feedback, bool):
             raise ValueError(f"error_feedback must be a bool, not {error_feedback!r}")
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):

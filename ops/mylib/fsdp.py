@@ -22,8 +22,7 @@ def set_codec(model: nn.Module, codec: str) -> None:
     """
     from torch.distributed.fsdp import FSDPModule
 
-    if codec != "none":
-        _codec.check_codec(codec)
+    _codec.check_codec(codec)
     modules = model.modules() if isinstance(model, nn.Module) else ()
     sharded: list[Any] = [module for module in modules if isinstance(module, FSDPModule)]
     if not sharded:

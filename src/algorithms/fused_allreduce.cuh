@@ -9,19 +9,25 @@
 
 namespace car {
 
-/// The streamed kernel works on frames, so this Launcher serves only the plain allreduce.
-template <>
-struct Launcher<Method::kStreamedTwoShot> {
+/// A kernel that works on frames serves only the plain allreduce here.
+template <void (*kQueue)(const FusedCall&)>
+struct FrameLauncher {
   static void layOut(FusedLaunch& /*call*/) {}
 
   template <Source S, Epilogue E, int kCapacity>
   static bool queue(const FusedLaunch& call, const auto&... /*args*/) {
     if constexpr (IsTensor<S> && std::same_as<E, AnyReduction<typename E::Element>>) {
-      streamedTwoShot(call);
+      kQueue(call);
     }
     return IsTensor<S> && std::same_as<E, AnyReduction<typename E::Element>>;
   }
 };
+
+template <>
+struct Launcher<Method::kStreamedTwoShot> : FrameLauncher<streamedTwoShot> {};
+
+template <>
+struct Launcher<Method::kPushInTurns> : FrameLauncher<pushInTurns> {};
 
 /// Finds the call's row of the table, from `kRow` on. A fused row without a Launcher is an error.
 template <Source S, Epilogue E, size_t kRow = 0>

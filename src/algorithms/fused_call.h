@@ -52,7 +52,8 @@ struct FusedCall {
   Stream stream;
 };
 
-/// Queues a streamed two-shot from `task.input` to `task.output`.
+/// These queue the kernels that work on frames, from `task.input` to `task.output`.
 void streamedTwoShot(const FusedCall& call);
+void pushInTurns(const FusedCall& call);
 
 }  // namespace car

@@ -99,7 +99,7 @@ class Jobs {
   uint32_t end_;
 };
 
-/// The three phases of a part, for one warp. `Wire` is Coded or Plain.
+/// The three phases of a part, for one warp. `Wire` is a class of wires.cuh.
 template <class Wire>
 class Phases {
  public:
@@ -113,68 +113,61 @@ class Phases {
         source.prefetch(frameAt(group_.peerAt(next.peerIndex()), next.place()));
       }
       if (const int owner = group_.peerAt(jobs.peerIndex()); exists(owner, jobs.place())) {
-        store(staged(group_.rank, owner, jobs.place()), source.load(frameAt(owner, jobs.place())));
+        carrier_.store(staged(group_.rank, owner, jobs.place()),
+                       source.load(frameAt(owner, jobs.place())));
       }
     }
   }
 
-  __device__ __forceinline__ void reduce(uint32_t part, auto& epilogue) const {
+  __device__ __forceinline__ void reduce(uint32_t part, auto& epilogue) {
 #pragma unroll 1
     for (Jobs jobs(partition_, part, 1); jobs.any(); jobs = jobs.rest()) {
       reduceAt(jobs.place(), epilogue);
     }
   }
 
-  __device__ __forceinline__ void deliver(uint32_t part, auto& epilogue) const {
+  __device__ __forceinline__ void deliver(uint32_t part, auto& epilogue) {
     const auto fetch = [&](const Jobs& jobs) {
       const int owner = group_.peerAt(jobs.peerIndex());
-      return load(jobs.any() && exists(owner, jobs.place()), reduced(owner, jobs.place()));
+      return carrier_.fetch(jobs.any() && exists(owner, jobs.place()),
+                            reduced(owner, jobs.place()));
     };
     Jobs jobs(partition_, part, group_.worldSize);
     if (!jobs.any()) {
       return;
     }
 #pragma unroll 1
-    for (Fragment next = fetch(jobs); jobs.any(); jobs = jobs.rest()) {
-      const Fragment fragment = next;
+    for (auto next = fetch(jobs); jobs.any(); jobs = jobs.rest()) {
+      const auto fetched = next;
       next = fetch(jobs.rest());
       if (const int owner = group_.peerAt(jobs.peerIndex()); exists(owner, jobs.place())) {
-        epilogue.storeResult(fragment, frameAt(owner, jobs.place()));
+        epilogue.storeResult(carrier_.unpack(fetched), frameAt(owner, jobs.place()));
       }
     }
   }
 
  private:
   using Fragment = typename Wire::Fragment;
+  using Place = typename Wire::Carrier::Place;
 
-  // In a heap, frames start on cache lines.
-  static constexpr uint32_t kStride = roundUp(Wire::kVectors, 8);
-  static_assert(kStride * kVectorBytes <= Wire::kElements * Wire::kLeastElementBytes,
+  static_assert(Place::kStride * kVectorBytes <= Wire::kElements * Wire::kLeastElementBytes,
                 "a chunk's frames must fit in the staging area");
 
-  __device__ __forceinline__ void reduceAt(uint32_t place, auto& epilogue) const {
+  __device__ __forceinline__ void reduceAt(uint32_t place, auto& epilogue) {
     const int own = group_.rank;
     if (!exists(own, place)) {
       return;
     }
-    Wire wire;
-    for (int rank = 0; rank < group_.worldSize; rank += 2) {
-      const bool pair = rank + 1 < group_.worldSize;
-      const Fragment first = load(true, staged(rank, own, place));
-      const Fragment second = load(pair, staged(rank + 1, own, place));
-      wire.combine(first, epilogue.reduction(), rank == 0);
-      if (pair) {
-        wire.combine(second, epilogue.reduction(), false);
-      }
-    }
+    Wire wire = sumFrames<Wire>(carrier_, group_.worldSize, epilogue.reduction(),
+                                [&](int rank) { return staged(rank, own, place); });
     if (epilogue.scatters()) {
       epilogue.storeSum(wire, frameAt(own, place));
       return;
     }
     const Fragment result =
         wire.finish(epilogue.reduction(), group_.worldSize, frameAt(own, place));
-    store(at(group_.heaps[own] + HeapMap::kResult, place), result);
-    store(reduced(own, place), result);
+    carrier_.store(Place::inHeap(group_.heaps[own], HeapMap::kResult, place), result);
+    carrier_.store(reduced(own, place), result);
   }
 
   __device__ uint32_t frameAt(int owner, uint32_t place) const {
@@ -185,34 +178,20 @@ class Phases {
     return frameAt(owner, place) < partition_.message;
   }
 
-  __device__ static Vector* at(std::byte* area, uint32_t frame) {
-    return reinterpret_cast<Vector*>(area) + (frame * kStride);
+  __device__ Place staged(int sender, int owner, uint32_t place) const {
+    return sender == owner
+               ? Place::toSelf(group_, place)
+               : Place::inHeap(group_.heaps[sender], HeapMap::kStaging, frameAt(owner, place));
   }
 
-  __device__ Vector* staged(int sender, int owner, uint32_t place) const {
-    return sender == owner ? at(group_.toSelf, place)
-                           : at(group_.heaps[sender] + HeapMap::kStaging, frameAt(owner, place));
-  }
-
-  __device__ Vector* reduced(int owner, uint32_t place) const {
-    return at(owner == group_.rank ? group_.toSelf : group_.heaps[owner] + HeapMap::kResult, place);
-  }
-
-  __device__ static Fragment load(bool wanted, const Vector* frame) {
-    Fragment fragment;
-    forEachVector<Wire::kVectors>([&](int k, uint32_t i, bool exists) {
-      fragment[k] = loadRelaxedOr(wanted && exists, frame + i, {});
-    });
-    return fragment;
-  }
-
-  __device__ static void store(Vector* frame, const Fragment& fragment) {
-    forEachVector<Wire::kVectors>(
-        [&](int k, uint32_t i, bool exists) { storeRelaxedIf(exists, frame + i, fragment[k]); });
+  __device__ Place reduced(int owner, uint32_t place) const {
+    return owner == group_.rank ? Place::toSelf(group_, place)
+                                : Place::inHeap(group_.heaps[owner], HeapMap::kResult, place);
   }
 
   const Group& group_;
   const FramePartition& partition_;
+  typename Wire::Carrier carrier_;
 };
 
 /// Does all of a step but its `finish`. It opens with a __syncthreads, and another follows the last
@@ -221,7 +200,7 @@ template <class Wire, FrameSource<Wire> S, FrameEpilogue<Wire> E>
 __device__ __forceinline__ void streamRounds(Step& step, const Signature& signature,
                                              const FramePartition& partition, S& source,
                                              E& epilogue) {
-  const Phases<Wire> phases(step.group(), partition);
+  Phases<Wire> phases(step.group(), partition);
   const HeaderExchange headers(step, signature);
   step.sync();
   headers.send();

@@ -1,8 +1,7 @@
 // The forms in which a streamed frame travels: as codes, or as it is. Whole warps make all calls.
 #pragma once
 
-#include "compute/frame.cuh"
-#include "device/workspace.h"
+#include "algorithms/carriers.cuh"
 
 namespace car {
 
@@ -16,6 +15,7 @@ class Coded {
   static constexpr size_t kLeastElementBytes = sizeof(Float16);
   static constexpr size_t kSharedBytes = kVectorBytes * kVectors * (kMaxThreads / kWarp);
   using Fragment = typename Frames::Fragment;
+  using Carrier = CarriedAsItIs<kVectors>;
 
   __device__ static Fragment send(const LocalSpan& input, const Reduction& reduction,
                                   uint32_t frame) {
@@ -53,6 +53,7 @@ class Plain {
   static constexpr size_t kLeastElementBytes = sizeof(T);
   static constexpr size_t kSharedBytes = 0;
   using Fragment = std::array<Vector, kEach>;
+  using Carrier = CarriedAsItIs<kVectors>;
 
   __device__ static Fragment send(const LocalSpan& input, const Reduction& /*reduction*/,
                                   uint32_t frame) {
@@ -96,15 +97,41 @@ class Plain {
   std::array<Partial<T>, kEach> partials_{};
 };
 
+struct Lossless : Plain<BFloat16> {
+  using Carrier = CarriedLossless;
+};
+
 /// Calls `visitor(std::type_identity<Wire>{})` with the wire of a codec, or with Plain<T> for none.
 template <class T, class Visitor>
 decltype(auto) visitWire(Codec codec, const Visitor& visitor) {
-  if (codec == Codec::kNone) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (codec == Codec::kLossless) {
+      return visitor(std::type_identity<Lossless>{});
+    }
+  }
+  if (unlessLossless(codec) == Codec::kNone) {
     return visitor(std::type_identity<Plain<T>>{});
   }
   return visit(codec, [&]<class Block>(std::type_identity<Block> /*type*/) {
     return visitor(std::type_identity<Coded<Block>>{});
   });
+}
+
+/// Sums one frame of each of `ranks` ranks, in rank order. `placeOf(rank)` says where that is.
+template <class Wire, class PlaceOf>
+__device__ __forceinline__ Wire sumFrames(typename Wire::Carrier& carrier, int ranks,
+                                          const Reduction& reduction, const PlaceOf& placeOf) {
+  Wire wire;
+  for (int rank = 0; rank < ranks; rank += 2) {
+    const bool pair = rank + 1 < ranks;
+    const auto first = carrier.fetch(true, placeOf(rank));
+    const auto second = carrier.fetch(pair, placeOf(rank + 1));
+    wire.combine(carrier.unpack(first), reduction, rank == 0);
+    if (pair) {
+      wire.combine(carrier.unpack(second), reduction, false);
+    }
+  }
+  return wire;
 }
 
 }  // namespace car

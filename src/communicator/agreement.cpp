@@ -13,14 +13,19 @@ constexpr int kProtocolVersion = 10;
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 
+const char* textOf(bool value) {
+  return value ? "true" : "false";
+}
+
 Settings settingsOf(const Options& options, Transport transport, int worldSize) {
   return {{"the library's protocol version", concat(kProtocolVersion)},
           {"world_size", concat(worldSize)},
           {"the device type", concat(name(options.device.type))},
           {"max_bytes", options.maxBytes ? concat(*options.maxBytes) : "the default"},
-          {"deterministic", options.deterministic ? "true" : "false"},
+          {"deterministic", textOf(options.deterministic)},
           {"transport", concat(name(transport))},
-          {"max_blocks", options.maxBlocks ? concat(*options.maxBlocks) : "the default"}};
+          {"max_blocks", options.maxBlocks ? concat(*options.maxBlocks) : "the default"},
+          {"nccl_window", options.ncclWindow ? textOf(*options.ncclWindow) : "the default"}};
 }
 
 // An unset variable counts as an empty one.
@@ -94,7 +99,9 @@ Agreement agree(Bootstrap& bootstrap, const Options& options) {
                                    .maxBytes = options.maxBytes,
                                    .maxBlocks = options.maxBlocks},
                       .transport = transport,
-                      .neighbours = nullptr};
+                      .neighbours = nullptr,
+                      .tunings = options.tunings,
+                      .ncclWindow = options.ncclWindow};
   for (size_t rank = 0; rank < readers.size(); ++rank) {
     const std::string veto = readers[rank].getText();
     if (!veto.empty() && transport == Transport::kAuto && agreement.whyNoPeerAccess.empty()) {

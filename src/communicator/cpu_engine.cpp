@@ -1,6 +1,7 @@
 // The engine that runs calls on the CPU, over shared memory. A call is done when it returns.
 
 #include "communicator/engine.h"
+#include "communicator/tuning.h"
 #include "compute/cpu_compute.h"
 #include "exchange/shm_channels.h"
 #include "exchange/shm_exchange.h"
@@ -29,8 +30,7 @@ class CpuEngine final : public Engine {
     neighbours_->mesh.onWait([this] { peers_.throwIfFailed(); });
   }
 
-  Topology& topology() override { return topology_; }
-  std::string hardware() const override { return processorName() + ", shared memory"; }
+  const Topology& topology() const override { return topology_; }
   size_t workspaceBytes() const override { return peers_.workspaceBytes() + scratch_.size(); }
 
   void run(const PlannedCall& call, Stream /*stream*/) override {
@@ -86,6 +86,8 @@ std::shared_ptr<Engine> makeCpuEngine(Bootstrap& bootstrap, Agreement agreement)
                       agreement.topology.whyNoPeerMemory +
                       "; use torch.distributed's gloo backend for this group");
   }
+  adoptTuning(bootstrap, processorName() + ", shared memory", agreement.tunings,
+              agreement.topology);
   return std::make_shared<CpuEngine>(std::move(agreement), bootstrap.patience());
 }
 

@@ -45,8 +45,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
     }
   }
 
-  Topology& topology() override { return resources_.topology; }
-  std::string hardware() const override { return resources_.hardware(); }
+  const Topology& topology() const override { return resources_.topology; }
   size_t workspaceBytes() const override { return resources_.workspaceBytes; }
 
   void run(const PlannedCall& call, Stream stream) override {

@@ -31,6 +31,9 @@ void checkOptions(const Options& options) {
   if (options.device.type == DeviceType::kCpu && options.transport != Transport::kAuto) {
     refuse("transport '", name(options.transport), "' is for GPUs; on the CPU use 'auto'");
   }
+  if (options.device.type == DeviceType::kCpu && options.ncclWindow.value_or(false)) {
+    refuse("nccl_window is for GPUs; on the CPU leave it out");
+  }
 }
 
 std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options, Log& log) {
@@ -42,7 +45,6 @@ std::shared_ptr<Engine> makeEngine(Bootstrap& bootstrap, const Options& options,
     std::shared_ptr<Engine> engine = options.device.type == DeviceType::kCpu
                                          ? makeCpuEngine(bootstrap, std::move(agreement))
                                          : makeCudaEngine(bootstrap, std::move(agreement), options);
-    adoptTuning(bootstrap, engine->hardware(), options.tunings, engine->topology());
     bootstrap.finish();
     return engine;
   } catch (const std::exception& error) {
@@ -60,6 +62,10 @@ void describe(const Log& log, const Topology& topology, size_t workspaceBytes) {
   }
   if (!topology.whyNoNccl.empty()) {
     log.say(Log::Level::kInfo, "there is no NCCL: ", topology.whyNoNccl);
+  }
+  if (!topology.whyNoNcclWindow.empty()) {
+    log.say(Log::Level::kInfo,
+            "the tuning's window of NCCL is missing: ", topology.whyNoNcclWindow);
   }
 }
 

@@ -21,10 +21,7 @@ class Engine {
  public:
   virtual ~Engine() = default;
 
-  /// Only set-up changes the topology.
-  virtual Topology& topology() = 0;
-  /// Returns the name of this rank's device, and of its link to the peers.
-  virtual std::string hardware() const = 0;
+  virtual const Topology& topology() const = 0;
   virtual size_t workspaceBytes() const = 0;
 
   virtual void run(const PlannedCall& call, Stream stream) = 0;
@@ -60,6 +57,9 @@ struct Agreement {
   /// This is null if the ranks span hosts or cannot share memory, as `whyNoPeerMemory` then says.
   std::unique_ptr<Neighbours> neighbours;
   std::optional<Hosts> hosts{};
+  /// These are the options of those names. The engine adopts a tuning once it knows its hardware.
+  std::vector<Tuning> tunings{};
+  std::optional<bool> ncclWindow{};
 };
 
 /// All three are collective, and throw on all ranks together.

@@ -5,7 +5,9 @@
 #include <mutex>
 #include <utility>
 
+#include "communicator/tuning.h"
 #include "exchange/control_kernels.h"
+#include "exchange/probe_kernels.h"
 #include "format/text.h"
 #include "link/cuda_kernels.h"
 #include "link/gpu_identity.h"
@@ -49,7 +51,10 @@ GpuSetup::GpuSetup(Bootstrap& bootstrap, Agreement agreement, const Gpu& device,
   if (group.worldSize > 1) {
     surveyGpus(bootstrap);
     connectHeaps(bootstrap, agreement.transport, agreement.whyNoPeerAccess);
-    connectNccl(bootstrap, wanted);
+  }
+  adoptTuning(bootstrap, hardware(), agreement.tunings, topology);
+  if (group.worldSize > 1) {
+    connectNccl(bootstrap, wanted, agreement.ncclWindow);
   }
   if (heap_.bytes > 0) {
     calls = nullptr;
@@ -182,13 +187,15 @@ void GpuSetup::surveyGpus(Bootstrap& bootstrap) {
   int blocks = multiprocessorShare(attributeOf(gpu.index, cudaDevAttrMultiProcessorCount),
                                    ranksOn(own.uuid));
   const bool overPcie = neighbours && reachesAnyOverPcie(gpu.index, ids);
+  topology.generation = attributeOf(gpu.index, cudaDevAttrComputeCapabilityMajor);
   MessageWriter ours;
-  ours.put(blocks).put(overPcie).put(group.dependentLaunch);
+  ours.put(blocks).put(overPcie).put(group.dependentLaunch).put(topology.generation);
   for (const auto& card : bootstrap.allGather(ours.bytes())) {
     MessageReader theirs(card);
     blocks = std::min(blocks, theirs.get<int>());
     topology.peersOverPcie |= theirs.get<bool>();
     group.dependentLaunch &= theirs.get<bool>();
+    topology.generation = std::min(topology.generation, theirs.get<int>());
   }
   group.maxBlocks =
       std::min(std::clamp(blocks, 2, kMaxBlocks), topology.maxBlocks.value_or(kMaxBlocks));
@@ -254,51 +261,77 @@ GpuSetup::HeapFault GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& me
   return {};
 }
 
-// Some systems advertise peer access, and then drop the writes.
+// Some systems advertise peer access, and then drop writes or answer reads with ones or with old
+// data. So the test has two rounds, with different data in the same places.
 void GpuSetup::probeHeaps(Bootstrap& bootstrap) {
-  bootstrap.together([&] {
-    writeProbes(group, stream_.get());
-    synchronize();
-  });
-  bootstrap.together([&] {
-    auto* verdict = reinterpret_cast<uint64_t*>(scratch.data);
-    uint64_t broken = 0;
-    verifyProbes(group, verdict, stream_.get());
-    checkCuda(cudaMemcpyAsync(&broken, verdict, sizeof(broken), cudaMemcpyDefault, stream_.get()),
-              "reading the result of the peer access test");
-    synchronize();
-    if (broken != 0) {
-      throw Error(concat("a test write to or from the GPU of rank ", std::countr_zero(broken),
-                         " was lost; check the IOMMU and PCIe ACS settings"));
-    }
-  });
+  for (int round = 0; round < 2; ++round) {
+    bootstrap.together([&] { runNow([&](Stream stream) { writeProbes(group, round, stream); }); });
+    bootstrap.together([&] {
+      auto* onGpu = reinterpret_cast<ProbeFaults*>(scratch.data);
+      ProbeFaults faults{};
+      fill(onGpu, 0, sizeof(faults));
+      verifyProbes(group, round, onGpu, stream_.get());
+      checkCuda(cudaMemcpyAsync(&faults, onGpu, sizeof(faults), cudaMemcpyDefault, stream_.get()),
+                "reading the result of the peer access test");
+      synchronize();
+      if (const uint32_t peers = faults.pushes != 0 ? faults.pushes : faults.pulls) {
+        throw Error(concat(faults.pushes != 0 ? "a test write" : "a test read",
+                           " from the GPU of rank ", std::countr_zero(peers),
+                           " was lost; check the IOMMU and PCIe ACS settings"));
+      }
+    });
+  }
 }
 
-void GpuSetup::connectNccl(Bootstrap& bootstrap, Nccl wanted) {
+void GpuSetup::connectNccl(Bootstrap& bootstrap, Nccl wanted, std::optional<bool> window) {
+  if (window.value_or(topology.tuning.ncclWindow) && !topology.deterministic) {
+    try {
+      startNccl(bootstrap, wanted, true);
+      return;
+    } catch (const Unavailable& error) {
+      if (window) {
+        throw Unavailable(concat("nccl_window is not available: ", error.what()));
+      }
+      topology.whyNoNcclWindow = error.what();
+    }
+  }
   try {
-    if (wanted == Nccl::kNone) {
-      throw Unavailable("it is not wanted");
-    }
-    // NCCL trusts the driver's word on peer access, and would hang in its first call.
-    if (losesPeerWrites_) {
-      throw Unavailable("it would use the peer access that loses writes; set NCCL_P2P_DISABLE=1");
-    }
-    const NcclLink::Setup setup{[wanted] { return nccl::findApi(wanted == Nccl::kLoad); },
-                                std::bind_front(runOnGpu, gpu), topology.maxBlocks};
-    nccl = std::make_unique<NcclLink>(bootstrap, setup);
-    // Connecting takes time and memory, so it is done early only where it may fail.
-    const auto doubts = bootstrap.allGather(NcclLink::mayLackSharedMemory() ? "yes" : "");
-    if (topology.hasHeaps() && std::ranges::count(doubts, "yes") > 0) {
-      nccl->tryOut(bootstrap, scratch.data, kChunkBytes, stream_.get());
-    }
+    startNccl(bootstrap, wanted, false);
   } catch (const Unavailable& error) {
-    nccl.reset();
     topology.whyNoNccl = error.what();
     if (!topology.hasHeaps()) {
       throw Unavailable(concat("the GPUs have no way to exchange data. Peer memory: ",
                                topology.whyNoPeerMemory, ". NCCL: ", topology.whyNoNccl));
     }
   }
+}
+
+void GpuSetup::startNccl(Bootstrap& bootstrap, Nccl wanted, bool withWindow) {
+  if (wanted == Nccl::kNone) {
+    throw Unavailable("it is not wanted");
+  }
+  // NCCL trusts the driver's word on peer access, and would hang in its first call.
+  if (losesPeerWrites_) {
+    throw Unavailable("it would use the peer access that loses writes; set NCCL_P2P_DISABLE=1");
+  }
+  auto link = std::make_unique<NcclLink>(
+      bootstrap,
+      NcclLink::Setup{
+          .findApi = [wanted] { return nccl::findApi(wanted == Nccl::kLoad); },
+          .onGpu = std::bind_front(runOnGpu, gpu),
+          .isIdle = [](Stream stream) { return cudaStreamQuery(stream) != cudaErrorNotReady; },
+          .adopt = std::bind_front(adoptOnGpu, gpu),
+          .maxBlocks = topology.maxBlocks,
+          .withWindow = withWindow});
+  // Connecting takes time and memory, so it is done early only where it may fail.
+  const auto doubts = bootstrap.allGather(NcclLink::mayLackSharedMemory() ? "yes" : "");
+  if (topology.hasHeaps() && std::ranges::count(doubts, "yes") > 0) {
+    // Over NVLink, sends need no shared memory, and connecting them would take gigabytes.
+    link->tryOut(bootstrap, {scratch.data, kChunkBytes, stream_.get(), !topology.hasNvlinkHeaps()});
+  }
+  nccl = std::move(link);
+  topology.hasNcclWindow = withWindow;
+  workspaceBytes += withWindow ? NcclLink::kWindowBytes : 0;
 }
 
 }  // namespace car

@@ -29,8 +29,6 @@ class GpuSetup : public GpuResources {
   /// Runs the kernels that `queue` launches, whatever else is queued or being captured.
   void runNow(const std::function<void(Stream)>& queue) const;
 
-  std::string hardware() const;
-
   Mailbox mailbox;
   size_t workspaceBytes = 0;
 
@@ -49,7 +47,9 @@ class GpuSetup : public GpuResources {
   void connectHeaps(Bootstrap& bootstrap, Transport transport, const std::string& whyNoPeerAccess);
   HeapFault tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
   void probeHeaps(Bootstrap& bootstrap);
-  void connectNccl(Bootstrap& bootstrap, Nccl wanted);
+  std::string hardware() const;
+  void connectNccl(Bootstrap& bootstrap, Nccl wanted, std::optional<bool> window);
+  void startNccl(Bootstrap& bootstrap, Nccl wanted, bool withWindow);
   void fill(void* data, int byte, size_t bytes) const;
   void synchronize() const;
 

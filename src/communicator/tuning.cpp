@@ -10,17 +10,22 @@ namespace car {
 namespace {
 
 void write(MessageWriter& message, const Tuning& tuning) {
-  message.putText(tuning.hardware).put(tuning.maxBytes).put(tuning.ranges.size());
+  message.putText(tuning.hardware)
+      .put(tuning.maxBytes)
+      .put(tuning.ncclWindow)
+      .put(tuning.ranges.size());
   for (const Tuning::Range& range : tuning.ranges) {
-    message.put(range.upTo).put(range.kernel);
+    message.put(range.upTo).put(range.kernel).put(range.blocks);
   }
 }
 
 Tuning read(MessageReader& message) {
   Tuning tuning{.hardware = message.getText()};
   tuning.maxBytes = message.get<std::optional<size_t>>();
+  tuning.ncclWindow = message.get<bool>();
   for (auto left = message.get<size_t>(); left > 0; --left) {
-    tuning.ranges.push_back({message.get<size_t>(), message.get<Kernel>()});
+    tuning.ranges.push_back(
+        {message.get<size_t>(), message.get<Kernel>(), message.get<std::optional<int>>()});
   }
   return tuning;
 }
@@ -33,8 +38,11 @@ void checkTuning(const Tuning& tuning) {
       ranges.end()) {
     refuse("tunings must have their ranges in rising order");
   }
-  if (std::ranges::any_of(ranges, [](auto& any) { return any.kernel > Kernel::kPullTwoShot; })) {
+  if (std::ranges::any_of(ranges, [](auto& any) { return any.kernel > Kernel::kPushInTurns; })) {
     refuse("tunings has a kernel that is not a value of its enumeration");
+  }
+  if (std::ranges::any_of(ranges, [](auto& any) { return any.blocks.value_or(1) < 1; })) {
+    refuse("tunings must give a kernel at least 1 block");
   }
 }
 

@@ -29,6 +29,16 @@ __device__ inline void storeRelease(uint64_t* word, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
 
+__device__ inline uint8_t loadRelaxed(const uint8_t* byte) {
+  uint32_t value;
+  asm volatile("ld.relaxed.sys.global.u8 %0, [%1];" : "=r"(value) : "l"(byte) : "memory");
+  return value;
+}
+
+__device__ inline void storeRelaxed(uint8_t* byte, uint8_t value) {
+  asm volatile("st.relaxed.sys.global.u8 [%0], %1;" ::"l"(byte), "r"(uint32_t{value}) : "memory");
+}
+
 /// Each of the two words is atomic, but the pair is not.
 __device__ inline Vector loadRelaxed(const Vector* vector) {
   Vector value;

@@ -61,7 +61,6 @@ struct alignas(4096) Control {
   /// For each block, this is the last grid in whose roll call the peer's block has answered.
   uint64_t present[kMaxBlocks][kMaxPeers];
   Failure aborts[kMaxPeers];
-  uint64_t probes[kMaxPeers];
   /// These are the last steps before which the peers have waited with one block.
   uint64_t arrivals[kMaxPeers];
   /// An envelope has a peer's call. The indices are the message's parity and the peer's side of it.
@@ -127,8 +126,11 @@ struct alignas(128) State {
 struct HeapMap {
   /// Only this rank uses its RowPartials.
   static constexpr size_t kRowPartials = sizeof(Control);
+  /// The lossless codec has a header byte here for each 64 bytes of the next two areas.
+  static constexpr size_t kLosslessHeaders = kRowPartials + sizeof(RowPartials);
+  static constexpr size_t kBytesForHeader = 64;
   /// The staging area holds a copy of this rank's input, which peers read.
-  static constexpr size_t kStaging = kRowPartials + sizeof(RowPartials);
+  static constexpr size_t kStaging = kLosslessHeaders + (kChunkBytes * 3 / 2 / kBytesForHeader);
   /// The result area holds the slice that this rank has reduced, which peers read.
   static constexpr size_t kResult = kStaging + kChunkBytes;
   /// A GEMM writes its products here, and peers read them in place. Unlike the staging area, this

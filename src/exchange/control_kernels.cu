@@ -13,28 +13,6 @@ Launch oneBlock(Stream stream) {
   return {1, kMinThreads, stream};
 }
 
-__device__ uint64_t probeFor(int writer, int owner) {
-  return kGoldenRatio * (1 + (writer * kMaxPeers) + owner);
-}
-
-__global__ void writeProbesKernel(CAR_PARAMETER Group group) {
-  if (const int peer = static_cast<int>(threadIdx.x); peer < group.worldSize) {
-    storeRelease(&controlOf(group, peer).probes[group.rank], probeFor(group.rank, peer));
-  }
-}
-
-__global__ void verifyProbesKernel(CAR_PARAMETER Group group, uint64_t* broken) {
-  const int peer = static_cast<int>(threadIdx.x);
-  const bool works =
-      peer >= group.worldSize ||
-      (loadAcquire(&controlOf(group, group.rank).probes[peer]) == probeFor(peer, group.rank) &&
-       loadAcquire(&controlOf(group, peer).probes[group.rank]) == probeFor(group.rank, peer));
-  const unsigned failures = __ballot_sync(~0U, works ? 0 : 1);
-  if (peer == 0) {
-    *broken = failures;
-  }
-}
-
 __global__ void setWordKernel(uint64_t* word, uint64_t value) {
   storeRelaxed(word, value);
 }
@@ -161,14 +139,6 @@ __global__ void leaveNcclKernel(CAR_PARAMETER Group group) {
 }
 
 }  // namespace
-
-void writeProbes(const Group& group, Stream stream) {
-  launch<writeProbesKernel>(oneBlock(stream), group);
-}
-
-void verifyProbes(const Group& group, uint64_t* broken, Stream stream) {
-  launch<verifyProbesKernel>(oneBlock(stream), group, broken);
-}
 
 void setWord(uint64_t* word, uint64_t value, Stream stream) {
   launch<setWordKernel>({1, 1, stream}, word, value);

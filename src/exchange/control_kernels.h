@@ -7,11 +7,6 @@
 
 namespace car {
 
-void writeProbes(const Group& group, Stream stream);
-
-/// Sets bit r of `*broken` unless rank r's probe arrived here and ours can be read back from there.
-void verifyProbes(const Group& group, uint64_t* broken, Stream stream);
-
 void setWord(uint64_t* word, uint64_t value, Stream stream);
 
 /// Copies words to the host, and then releases `value` in `flag`.

@@ -50,6 +50,9 @@ class NcclExchange final : public Exchange {
   /// Sends to and receives from the involved ranks, outside a step. An empty piece does not travel.
   void sendAndReceive(Piece sent, Piece received);
 
+  /// Queues a copy within this GPU.
+  void copy(std::byte* to, Piece from) const;
+
  private:
   void enqueue(const NcclLink::Call& call);
   /// Returns the rank that is half the group away, if there is one that NCCL has yet to connect.
@@ -57,7 +60,6 @@ class NcclExchange final : public Exchange {
   void greet(int opposite);
   void enqueuePair(Piece sent, int dst, Piece received, int src);
   void beginExchange();
-  void copy(std::byte* to, Piece from) const;
 
   NcclLink& link_;
   Watchdog& watchdog_;

@@ -60,14 +60,16 @@ CAR_INLINE Values keptFinite(Values values, float scale) {
   return values;
 }
 
-struct alignas(kVectorBytes) BFloat16Block {
+/// A plain cast to a 16-bit type.
+template <class T>
+struct alignas(kVectorBytes) CastBlock {
   CAR_INLINE static uint16_t headerFor(Reach /*reach*/) { return 0; }
 
-  CAR_INLINE static BFloat16Block encode(const Floats<>& values, uint16_t /*header*/) {
-    BFloat16Block block;
+  CAR_INLINE static CastBlock encode(const Floats<>& values, uint16_t /*header*/) {
+    CastBlock block;
     CAR_UNROLL
     for (int i = 0; i < kBlockElements; ++i) {
-      block.elements[i] = narrow<BFloat16>(values[i]);
+      block.elements[i] = narrow<T>(values[i]);
     }
     return block;
   }
@@ -82,7 +84,7 @@ struct alignas(kVectorBytes) BFloat16Block {
     return values;
   }
 
-  BFloat16 elements[kBlockElements];
+  T elements[kBlockElements];
 };
 
 struct Float8Block {
@@ -195,22 +197,28 @@ struct IntegerBlock {
   }
 };
 
-static_assert(sizeof(BFloat16Block) == 64 && sizeof(Float8Block) == 34 &&
+static_assert(sizeof(CastBlock<Float16>) == 64 && sizeof(Float8Block) == 34 &&
               sizeof(IntegerBlock<8>) == 34 && sizeof(IntegerBlock<6>) == 26 &&
               sizeof(IntegerBlock<4>) == 18);
 
-inline constexpr std::array kCodecs{Codec::kBFloat16, Codec::kFp8, Codec::kInt8, Codec::kInt6,
-                                    Codec::kInt4};
+/// These are the codecs that have blocks. format/lossless.h has the other.
+inline constexpr std::array kCodecs{Codec::kBFloat16, Codec::kFp8,  Codec::kInt8,
+                                    Codec::kInt6,     Codec::kInt4, Codec::kFloat16};
 
 static_assert(static_cast<size_t>(kCodecs.back()) == kCodecs.size(),
-              "kCodecs must list every codec");
+              "kCodecs must list every codec with blocks");
+
+/// Returns the codec that decides a call's result.
+constexpr Codec unlessLossless(Codec codec) {
+  return codec == Codec::kLossless ? Codec::kNone : codec;
+}
 
 /// Calls `visitor(std::type_identity<Block>{})` with the struct of one of kCodecs.
 template <class Visitor>
 decltype(auto) visit(Codec codec, const Visitor& visitor) {
   switch (codec) {
     case Codec::kBFloat16:
-      return visitor(std::type_identity<BFloat16Block>{});
+      return visitor(std::type_identity<CastBlock<BFloat16>>{});
     case Codec::kFp8:
       return visitor(std::type_identity<Float8Block>{});
     case Codec::kInt8:
@@ -219,10 +227,13 @@ decltype(auto) visit(Codec codec, const Visitor& visitor) {
       return visitor(std::type_identity<IntegerBlock<6>>{});
     case Codec::kInt4:
       return visitor(std::type_identity<IntegerBlock<4>>{});
+    case Codec::kFloat16:
+      return visitor(std::type_identity<CastBlock<Float16>>{});
     case Codec::kNone:
+    case Codec::kLossless:
       break;
   }
-  throw std::invalid_argument("codec must be one of 'bf16', 'fp8', 'int8', 'int6', 'int4'");
+  throw std::invalid_argument("codec must be one of 'bf16', 'fp8', 'int8', 'int6', 'int4', 'fp16'");
 }
 
 /// The size of every codec's block is a multiple of this.

@@ -67,8 +67,10 @@ CAR_INLINE Float16 narrow<Float16>(float value) {
 #else
   const auto bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7fffffffU;
+  // A NaN loses its sign, as on a GPU, so that both give the same codes.
+  const bool isNan = magnitude > 0x7f800000U;
   uint32_t result = 0;
-  if (magnitude > 0x7f800000U) {
+  if (isNan) {
     result = 0x7fffU;
   } else if (magnitude >= std::bit_cast<uint32_t>(0x1p16F)) {
     result = 0x7c00U;
@@ -79,7 +81,7 @@ CAR_INLINE Float16 narrow<Float16>(float value) {
     result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
              std::bit_cast<uint32_t>(0.5F);
   }
-  return {static_cast<uint16_t>(((bits >> 16) & 0x8000U) | result)};
+  return {static_cast<uint16_t>((isNan ? 0 : (bits >> 16) & 0x8000U) | result)};
 #endif
 }
 

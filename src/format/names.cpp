@@ -24,7 +24,7 @@ std::string_view name(ReduceOp op) {
 }
 
 std::string_view name(Codec codec) {
-  return pick(codec, std::array{"none", "bf16", "fp8", "int8", "int6", "int4"});
+  return pick(codec, std::array{"none", "bf16", "fp8", "int8", "int6", "int4", "fp16", "lossless"});
 }
 
 std::string_view name(Algorithm algorithm) {
@@ -32,8 +32,8 @@ std::string_view name(Algorithm algorithm) {
 }
 
 std::string_view name(Kernel kernel) {
-  return pick(kernel,
-              std::array{"push_one_shot", "push_two_shot", "pull_one_shot", "pull_two_shot"});
+  return pick(kernel, std::array{"push_one_shot", "push_two_shot", "pull_one_shot", "pull_two_shot",
+                                 "push_in_turns"});
 }
 
 std::string_view name(Route route) {

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 namespace car {
 
@@ -40,6 +41,16 @@ inline void checkCuda(cudaError_t result, const char* what) {
 }
 
 void checkCuda(CUresult result, const char* what);
+
+/// Returns nothing if the driver is too old to know the attribute.
+inline std::optional<int> optionalAttributeOf(int gpu, cudaDeviceAttr attribute) {
+  int value = 0;
+  if (cudaDeviceGetAttribute(&value, attribute, gpu) != cudaSuccess) {
+    cudaGetLastError();
+    return std::nullopt;
+  }
+  return value;
+}
 
 inline int attributeOf(int gpu, cudaDeviceAttr attribute) {
   int value = 0;

@@ -93,6 +93,7 @@ Mapping PeerMemory::mapHandle(CUmemGenericAllocationHandle handle, size_t bytes)
 
 ShareableMemory::Allocation PinnedMemory::allocate(size_t bytes) {
   Allocation allocation = host_.allocate(bytes);
+  preferNumaNode(allocation, optionalAttributeOf(gpu_.index, cudaDevAttrHostNumaId).value_or(-1));
   allocation.mapping = pinForGpu(gpu_, allocation.mapping, allocation.bytes);
   return allocation;
 }
@@ -105,6 +106,13 @@ Mapping allocateOnGpu(const Gpu& gpu, size_t bytes) {
   void* data = nullptr;
   checkCuda(cudaMalloc(&data, std::max<size_t>(bytes, 1)), "allocating GPU memory");
   return releasedInBackground(gpu, data, [data] { cudaFree(data); });
+}
+
+Mapping adoptOnGpu(const Gpu& gpu, void* data, const std::function<void()>& release) {
+  return releasedInBackground(gpu, data, [drain = allocateDrain(), release] {
+    cudaFree(drain);
+    release();
+  });
 }
 
 Mapping pinForGpu(const Gpu& gpu, const Mapping& host, size_t bytes) {

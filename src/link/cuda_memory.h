@@ -21,7 +21,8 @@ class PeerMemory final : public ShareableMemory {
   Gpu gpu_;
 };
 
-/// Host memory that this GPU and its peers reach over their links to the host. It is zeroed.
+/// Host memory that this GPU and its peers reach over their links to the host. It is zeroed, and
+/// lies in the GPU's NUMA node if that has room.
 class PinnedMemory final : public ShareableMemory {
  public:
   explicit PinnedMemory(const Gpu& gpu) : gpu_(gpu) {}
@@ -36,6 +37,9 @@ class PinnedMemory final : public ShareableMemory {
 
 /// Allocates memory for this rank alone.
 Mapping allocateOnGpu(const Gpu& gpu, size_t bytes);
+
+/// Takes over memory that another library has allocated, and that `release` unmaps.
+Mapping adoptOnGpu(const Gpu& gpu, void* data, const std::function<void()>& release);
 
 /// Allocates temporary memory for this rank alone, which is freed in the order of `stream`.
 std::shared_ptr<void> borrowOnStream(size_t bytes, cudaStream_t stream);

@@ -1,9 +1,12 @@
 #include "link/memory.h"
 
+#include <linux/mempolicy.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 
 #include <algorithm>
+#include <bitset>
 
 #include "car/errors.h"
 #include "format/numeric.h"
@@ -32,6 +35,17 @@ Mapping HostMemory::map(const FileDescriptor& descriptor, size_t bytes) {
     throwErrno("mapping shared memory");
   }
   return {static_cast<std::byte*>(address), [bytes](std::byte* data) { munmap(data, bytes); }};
+}
+
+void preferNumaNode(const ShareableMemory::Allocation& memory, int node) {
+  std::bitset<1024> nodes;
+  if (node >= 0 && static_cast<size_t>(node) < nodes.size()) {
+    nodes.set(node);
+    // glibc has no wrapper, and the wheel must not need libnuma. Linux takes one more than the
+    // size.
+    syscall(SYS_mbind, memory.mapping.get(), memory.bytes, MPOL_PREFERRED, &nodes, nodes.size() + 1,
+            0);
+  }
 }
 
 }  // namespace car

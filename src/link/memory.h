@@ -33,4 +33,9 @@ class HostMemory final : public ShareableMemory {
   Mapping map(const FileDescriptor& descriptor, size_t bytes) override;
 };
 
+/// Has the pages of new host memory come from a NUMA node while it has room, whichever process
+/// first touches them. Nothing changes for a negative node, or where a container forbids such
+/// policies.
+void preferNumaNode(const ShareableMemory::Allocation& memory, int node);
+
 }  // namespace car

@@ -19,13 +19,17 @@ Api findApi(bool mayLoad) {
       throw Error(concat(kLibrary, mayLoad ? " was not found" : " is not loaded in this process"));
     }
   }
-  const auto find = [&]<class Function>(Function& function, const char* name) {
+  const auto look = [&]<class Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(dlsym(library != nullptr ? library : RTLD_DEFAULT, name));
+  };
+  const auto find = [&](auto& function, const char* name) {
+    look(function, name);
     if (function == nullptr) {
       throw Error(concat("this NCCL lacks ", name, "; use 2.18 or later"));
     }
   };
   Api api{};
+  find(api.getVersion, "ncclGetVersion");
   find(api.getUniqueId, "ncclGetUniqueId");
   find(api.commInitRankConfig, "ncclCommInitRankConfig");
   find(api.commGetAsyncError, "ncclCommGetAsyncError");
@@ -41,6 +45,9 @@ Api findApi(bool mayLoad) {
   find(api.broadcast, "ncclBroadcast");
   find(api.send, "ncclSend");
   find(api.recv, "ncclRecv");
+  look(api.memAlloc, "ncclMemAlloc");
+  look(api.memFree, "ncclMemFree");
+  look(api.commWindowRegister, "ncclCommWindowRegister");
   return api;
 }
 

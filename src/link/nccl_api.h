@@ -10,11 +10,13 @@
 namespace car::nccl {
 
 using Comm = struct Opaque*;
+using Window = struct OpaqueWindow*;
 using Result = int;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kInProgress = 7;
 inline constexpr int kByteType = 1;
+inline constexpr int kSymmetricWindow = 1;
 
 struct UniqueId {
   char bytes[128];
@@ -34,6 +36,7 @@ struct Config {
 };
 
 struct Api {
+  Result (*getVersion)(int*);
   Result (*getUniqueId)(UniqueId*);
   Result (*commInitRankConfig)(Comm*, int, UniqueId, int, Config*);
   Result (*commGetAsyncError)(Comm, Result*);
@@ -49,6 +52,10 @@ struct Api {
   Result (*broadcast)(const void*, void*, size_t, int, int, Comm, Stream);
   Result (*send)(const void*, size_t, int, int, Comm, Stream);
   Result (*recv)(void*, size_t, int, int, Comm, Stream);
+  /// These are null in releases that lack them.
+  Result (*memAlloc)(void**, size_t);
+  Result (*memFree)(void*);
+  Result (*commWindowRegister)(Comm, void*, size_t, Window*, int);
 };
 
 /// Uses the NCCL that the process has. Otherwise loads one if `mayLoad`, or throws Error.

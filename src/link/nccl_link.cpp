@@ -4,10 +4,8 @@
 
 #include <utility>
 
-#include "format/numeric.h"
 #include "format/text.h"
 #include "link/background.h"
-#include "link/cuda_api.h"
 #include "link/message.h"
 
 namespace car {
@@ -15,17 +13,29 @@ namespace {
 
 constexpr Seconds kTeardownPatience{2};
 
+// Earlier symmetric kernels ignore an abort, so a wait in them would have no deadline.
+void requireWindows(const nccl::Api& api) {
+  constexpr int kFirstVersion = 22907;
+  int version = 0;
+  api.getVersion(&version);
+  if (version < kFirstVersion) {
+    throw Error(concat("a symmetric window needs NCCL 2.29.7, and this is ", version / 10000, ".",
+                       version / 100 % 100, ".", version % 100));
+  }
+}
+
 }  // namespace
 
 NcclLink::NcclLink(Bootstrap& bootstrap, const Setup& setup)
-    : onGpu_(setup.onGpu), patience_(bootstrap.patience()) {
+    : setup_(setup), patience_(bootstrap.patience()) {
   nccl::UniqueId id{};
   bootstrap.together([&] {
     api_ = setup.findApi();
+    if (setup.withWindow) {
+      requireWindows(api_);
+    }
     if (bootstrap.rank() == 0) {
-      if (const nccl::Result result = api_.getUniqueId(&id); result != nccl::kSuccess) {
-        throw Error(describe(result));
-      }
+      require(api_.getUniqueId(&id));
     }
   });
   const auto ids = bootstrap.allGather(MessageWriter().put(id).bytes());
@@ -42,6 +52,9 @@ NcclLink::NcclLink(Bootstrap& bootstrap, const Setup& setup)
       enqueue([&](const nccl::Api& /*api*/, nccl::Comm /*comm*/) { return started; },
               [&](Seconds /*waited*/) { bootstrap.throwIfPeerGaveUp(); });
     });
+    if (setup.withWindow) {
+      openWindow(bootstrap);
+    }
   } catch (...) {
     abort(kTeardownPatience);
     throw;
@@ -54,9 +67,35 @@ NcclLink::~NcclLink() {
   if (aborted_.valid()) {
     aborted_.wait_for(kTeardownPatience);
   } else if (comm_ != nullptr) {
-    runInBackground([onGpu = onGpu_, destroy = api_.commDestroy,
-                     comm = comm_] { onGpu([&] { destroy(comm); }); },
+    runInBackground([onGpu = setup_.onGpu, destroy = api_.commDestroy, comm = comm_,
+                     window = window_] { onGpu([&] { destroy(comm); }); },
                     kTeardownPatience);
+  }
+}
+
+void NcclLink::openWindow(Bootstrap& bootstrap) {
+  window_ = std::make_shared<Window>();
+  bootstrap.together([&] {
+    void* memory = nullptr;
+    require(api_.memAlloc(&memory, kWindowBytes));
+    window_->memory = setup_.adopt(memory, [release = api_.memFree, memory] { release(memory); });
+  });
+  bootstrap.together([&] {
+    enqueue(
+        [&](const nccl::Api& api, nccl::Comm comm) {
+          return api.commWindowRegister(comm, window(), kWindowBytes, &window_->handle,
+                                        nccl::kSymmetricWindow);
+        },
+        [&](Seconds /*waited*/) { bootstrap.throwIfPeerGaveUp(); });
+    if (window_->handle == nullptr) {
+      throw Error("NCCL has no symmetric memory between these GPUs");
+    }
+  });
+}
+
+void NcclLink::require(nccl::Result result) const {
+  if (result != nccl::kSuccess) {
+    throw Error(describe(result));
   }
 }
 
@@ -107,7 +146,10 @@ bool NcclLink::mayLackSharedMemory() {
   return statvfs("/dev/shm", &room) != 0 || room.f_bavail * room.f_frsize < kAmple;
 }
 
-void NcclLink::tryOut(Bootstrap& bootstrap, std::byte* memory, size_t bytes, Stream stream) {
+void NcclLink::tryOut(Bootstrap& bootstrap, const Trial& trial) {
+  std::byte* memory = trial.memory;
+  const size_t bytes = trial.bytes;
+  Stream stream = trial.stream;
   const auto look = [&](Seconds /*waited*/) { bootstrap.throwIfPeerGaveUp(); };
   const Call sum = [&](const nccl::Api& api, nccl::Comm comm) {
     return api.allReduce(memory, memory, bytes, nccl::kByteType, nccl::opOf(ReduceOp::kSum), comm,
@@ -126,15 +168,17 @@ void NcclLink::tryOut(Bootstrap& bootstrap, std::byte* memory, size_t bytes, Str
   try {
     bootstrap.together([&] {
       enqueue(sum, look);
-      enqueue(toAll, look);
-      for (Wait wait(patience_); cudaStreamQuery(stream) == cudaErrorNotReady; wait.pause()) {
+      if (trial.withSends) {
+        enqueue(toAll, look);
+      }
+      for (Wait wait(patience_); !setup_.isIdle(stream); wait.pause()) {
         look(wait.waited());
         if (const std::string error = asyncError(); !error.empty() || wait.expired()) {
           throw Error(error.empty() ? "timed out in a first call of NCCL" : error);
         }
       }
     });
-    hasMetOpposite = true;
+    hasMetOpposite = trial.withSends;
   } catch (...) {
     abort(kTeardownPatience);
     throw;
@@ -171,7 +215,7 @@ void NcclLink::abort(Seconds patience) {
   }
   if (comm != nullptr) {
     runInBackground(
-        [onGpu = onGpu_, abort = api_.commAbort, comm, done] {
+        [onGpu = setup_.onGpu, abort = api_.commAbort, comm, done, window = window_] {
           onGpu([&] { abort(comm); });
           done->set_value();
         },

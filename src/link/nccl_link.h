@@ -7,7 +7,9 @@
 #include <optional>
 #include <string>
 
+#include "format/numeric.h"
 #include "link/bootstrap.h"
+#include "link/memory.h"
 #include "link/nccl_api.h"
 
 namespace car {
@@ -22,8 +24,23 @@ class NcclLink {
     std::function<nccl::Api()> findApi;
     /// Runs a job with the rank's GPU current. Threads that outlive the link call it.
     std::function<void(const std::function<void()>&)> onGpu;
+    std::function<bool(Stream)> isIdle;
+    /// Takes over GPU memory, and runs the job that frees it once no queued work can use it.
+    std::function<Mapping(void*, std::function<void()>)> adopt;
     std::optional<int> maxBlocks;
+    bool withWindow = false;
   };
+
+  /// A first use of NCCL, on GPU memory.
+  struct Trial {
+    std::byte* memory;
+    size_t bytes;
+    Stream stream;
+    /// Whether all ranks also send to all, which connects other transports than a sum does.
+    bool withSends;
+  };
+
+  static constexpr size_t kWindowBytes = 64 * kMiB;
 
   /// Collective, on the current GPU. Throws Unavailable on all ranks if NCCL is missing or refuses.
   NcclLink(Bootstrap& bootstrap, const Setup& setup);
@@ -38,8 +55,11 @@ class NcclLink {
   /// Whether /dev/shm may be too small when NCCL connects, which it does only at its first calls.
   static bool mayLackSharedMemory();
 
-  /// Collective. Tries NCCL on GPU `memory`. If any rank fails, all abort and throw Unavailable.
-  void tryOut(Bootstrap& bootstrap, std::byte* memory, size_t bytes, Stream stream);
+  /// Collective. If any rank fails, all abort and throw Unavailable.
+  void tryOut(Bootstrap& bootstrap, const Trial& trial);
+
+  /// Returns the memory of the symmetric window, if the link was set up with one.
+  std::byte* window() const { return window_ ? window_->memory.get() : nullptr; }
 
   /// Returns NCCL's asynchronous error, or an empty string. Any thread may call it.
   std::string asyncError();
@@ -56,15 +76,24 @@ class NcclLink {
   bool hasMetOpposite = false;
 
  private:
+  /// NCCL's threads use both members, so the job that ends the communicator holds them.
+  struct Window {
+    Mapping memory;
+    nccl::Window handle = nullptr;
+  };
+
+  void openWindow(Bootstrap& bootstrap);
+  void require(nccl::Result result) const;
   nccl::Result state();
   std::string describe(nccl::Result result) const;
 
   nccl::Api api_{};
-  decltype(Setup::onGpu) onGpu_;
+  Setup setup_;
   Patience patience_;
   std::mutex mutex_;
   /// The communicator is null once it has been aborted.
   nccl::Comm comm_ = nullptr;
+  std::shared_ptr<Window> window_;
   std::shared_future<void> aborted_;
   bool enqueuing_ = false;
 };

@@ -29,10 +29,10 @@ void checkWritable(const Layout& tensor, const char* argument) {
 }
 
 void checkCodec(DType dtype, Codec codec) {
-  if (codec > kCodecs.back()) {
+  if (codec > Codec::kLossless) {
     refuse("codec is not a value of its enumeration");
   }
-  if (codec != Codec::kNone && !isFloating(dtype)) {
+  if (unlessLossless(codec) != Codec::kNone && !isFloating(dtype)) {
     refuse("codec '", name(codec), "' needs a floating dtype of 16 bits or more, and input is ",
            name(dtype), "; convert it, or use codec='none'");
   }
@@ -46,7 +46,7 @@ void checkReduction(DType dtype, ReduceOp op, Codec codec) {
     refuse("input is of bytes, which can only be moved");
   }
   checkCodec(dtype, codec);
-  if (codec != Codec::kNone && isExtremum(op)) {
+  if (unlessLossless(codec) != Codec::kNone && isExtremum(op)) {
     refuse("codec '", name(codec), "' is for op 'sum' and 'avg', not '", name(op),
            "'; use codec='none'");
   }

@@ -12,14 +12,14 @@ struct Speed {
   double bytesInMicrosecond;
 };
 
-Speed speedOf(Link link, int worldSize) {
+Speed speedOf(Link link, int worldSize, bool takesTurns) {
   if (link == Link::kNvlink) {
     // These figures are fitted to published times of 8 H200s.
     return {1.0, 380e3};
   }
   if (link == Link::kPcie) {
-    // These figures are assumed.
-    return {1.5, 22e3};
+    // The latency is assumed. The bandwidths are those of NVIDIA/nccl#1603, through a host bridge.
+    return {1.5, worldSize == 2 || takesTurns ? 22e3 : 2e3};
   }
   // These figures were measured, with one link for all ranks.
   return {2.5, 42e3 / worldSize};
@@ -57,8 +57,15 @@ Path pulledTwice(const Transfer& transfer) {
              : Path{6, 1 + staged, 2 * foreignSlices, staged * foreignSlices};
 }
 
+Path pushedInTurns(const Transfer& transfer) {
+  // A flag follows each turn of both shots, and another stands between the shots.
+  const int flags = (2 * (transfer.worldSize - 1)) + 1;
+  const double linkBytes = 2 * toAllPeers(transfer) / transfer.worldSize;
+  return {1 + flags, flags, linkBytes, 2 * transfer.bytes, true};
+}
+
 double microsecondsOf(const Path& path, Link link, int worldSize) {
-  const Speed speed = speedOf(link, worldSize);
+  const Speed speed = speedOf(link, worldSize, path.takesTurns);
   return kLaunchMicroseconds + ((path.crossings + path.fences) * speed.microseconds) +
          (path.linkBytes / speed.bytesInMicrosecond) + (path.copiedBytes / kCopiedInMicrosecond);
 }

@@ -14,8 +14,10 @@ struct Path {
   int fences = 0;
   /// These bytes cross the link in one direction.
   double linkBytes = 0;
-  /// These bytes are copied within the GPU, before anything is sent.
+  /// These bytes are copied within the GPU, while nothing is sent.
   double copiedBytes = 0;
+  /// Whether the rank talks to one peer at a time, and not to all at once.
+  bool takesTurns = false;
 };
 
 struct Transfer {
@@ -30,6 +32,7 @@ Path pushedOnce(const Transfer& transfer);
 Path pushedTwice(const Transfer& transfer);
 Path pulledOnce(const Transfer& transfer);
 Path pulledTwice(const Transfer& transfer);
+Path pushedInTurns(const Transfer& transfer);
 
 double microsecondsOf(const Path& path, Link link, int worldSize);
 

@@ -3,8 +3,19 @@
 #include <algorithm>
 
 #include "format/codec.h"
+#include "format/lossless.h"
 
 namespace car {
+namespace {
+
+// A few blocks fill a PCIe link, and more would only blur the turns.
+constexpr int kBlocksInTurns = 8;
+
+int usualBlocks(Method method) {
+  return method == Method::kPushInTurns ? kBlocksInTurns : kMaxBlocks;
+}
+
+}  // namespace
 
 static_assert(std::ranges::all_of(kKernelTable,
                                   [](auto& row) { return &rowOf(row.method) == &row; }),
@@ -12,6 +23,14 @@ static_assert(std::ranges::all_of(kKernelTable,
 
 size_t payloadOf(const AllreduceSpec& spec) {
   return isCoded(spec) ? codeBytes(spec.codec, spec.count) : bytesOf(spec);
+}
+
+size_t payloadOf(const AllreduceSpec& spec, Method method) {
+  if (!packsFrames(spec) || rowOf(method).form != Form::kStreamed) {
+    return payloadOf(spec);
+  }
+  return divideUp<size_t>(spec.count, LosslessBlock::kElements) *
+         ((LosslessBlock::kPackedWords * sizeof(uint32_t)) + sizeof(LosslessBlock::header));
 }
 
 Method stagedMethod(const Topology& topology, const AllreduceSpec& spec) {
@@ -24,16 +43,17 @@ Method stagedMethod(const Topology& topology, const AllreduceSpec& spec) {
   return twoShot ? Method::kStagedTwoShot : Method::kStagedOneShot;
 }
 
-double predictedMicroseconds(const Topology& topology, Method method, size_t bytes, bool inPlace) {
+double predictedMicroseconds(const Topology& topology, Method method, const AllreduceSpec& spec,
+                             bool inPlace) {
   const Link betweenPeers = topology.peersOverPcie ? Link::kPcie : Link::kNvlink;
   const Link link = topology.heapsOnHost ? Link::kHostMemory : betweenPeers;
-  const Path path =
-      rowOf(method).cost({link, topology.worldSize, static_cast<double>(bytes), inPlace});
+  const auto bytes = static_cast<double>(payloadOf(spec, method));
+  const Path path = rowOf(method).cost({link, topology.worldSize, bytes, inPlace});
   return microsecondsOf(path, link, topology.worldSize);
 }
 
 KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec, bool inPlace) {
-  const size_t bytes = bytesOf(spec);
+  const size_t bytes = payloadOf(spec);
   const auto& ranges = topology.tuning.ranges;
   const auto tuned = std::ranges::find_if(ranges, [&](auto& range) { return bytes <= range.upTo; });
   std::optional<std::pair<double, Method>> fastest;
@@ -42,15 +62,22 @@ KernelChoice chooseKernel(const Topology& topology, const AllreduceSpec& spec, b
         (inPlace && row.form == Form::kPushed) || !row.canRun(topology, spec)) {
       continue;
     }
-    if (tuned != ranges.end() && tuned->kernel == row.tunedAs && isTunable(topology, spec)) {
-      return {row.method, true};
+    if (tuned != ranges.end() && tuned->kernel == row.tunedAs) {
+      if (isTunable(topology, spec) || row.method == Method::kPushInTurns) {
+        return {row.method, true, tuned->blocks.value_or(usualBlocks(row.method))};
+      }
+      // A tuning is measured without a codec, so all that it says here is not to take turns.
+      if (row.form == Form::kStreamed) {
+        return {row.method, true};
+      }
     }
     if (!topology.isLocal()) {
-      const std::pair next(predictedMicroseconds(topology, row.method, bytes, inPlace), row.method);
+      const std::pair next(predictedMicroseconds(topology, row.method, spec, inPlace), row.method);
       fastest = std::min(fastest.value_or(next), next);
     }
   }
-  return {fastest ? fastest->second : stagedMethod(topology, spec), false};
+  const Method method = fastest ? fastest->second : stagedMethod(topology, spec);
+  return {method, false, usualBlocks(method)};
 }
 
 }  // namespace car

@@ -17,13 +17,15 @@ enum class Method : uint8_t {
   kPullOneShot,
   kPullTwoShot,
   kStreamedTwoShot,
+  kPushInTurns,
   kStagedOneShot,
   kStagedTwoShot,
   kNcclAllreduce,
 };
 
 /// A staged method is local steps around exchanges. The others are one fused kernel over the heaps.
-/// Only a pull reads the peers' inputs where they are, if it can reach them.
+/// Only a pull reads the peers' inputs where they are, if it can reach them. A streamed method
+/// moves frames, and so can encode them.
 enum class Form : uint8_t { kStaged, kPushed, kPulled, kStreamed };
 
 struct KernelRow {
@@ -41,6 +43,21 @@ struct KernelRow {
 
 inline bool isCoded(const AllreduceSpec& spec) {
   return spec.codec != Codec::kNone;
+}
+
+/// Whether a streamed method would pack the call's frames without loss.
+inline bool packsFrames(const AllreduceSpec& spec) {
+  return spec.isLossless && spec.dtype == DType::kBFloat16;
+}
+
+/// With a codec, a streamed method's sums of float64 would not fit in the registers.
+inline bool canStream(const Topology& topology, const AllreduceSpec& spec) {
+  return !topology.isLocal() && !(isCoded(spec) && spec.dtype == DType::kFloat64);
+}
+
+/// Where this holds, the streamed two-shot takes the place of the pulled one.
+inline bool mustStream(const Topology& topology, const AllreduceSpec& spec) {
+  return isCoded(spec) || topology.heapsOnHost || (packsFrames(spec) && topology.peersOverPcie);
 }
 
 inline bool canPull(const Topology& topology, const AllreduceSpec& spec) {
@@ -71,20 +88,27 @@ inline constexpr std::array kKernelTable{
     KernelRow{Method::kPullTwoShot, Algorithm::kTwoShot, Kernel::kPullTwoShot, Form::kPulled,
               Method::kPullTwoShot,
               [](const Topology& group, const AllreduceSpec& spec) {
-                return !group.heapsOnHost && canPull(group, spec);
+                return canPull(group, spec) && !mustStream(group, spec);
               },
               pulledTwice},
-    // With a codec, this kernel's sums of float64 would not fit in the registers.
     KernelRow{Method::kStreamedTwoShot,
               Algorithm::kTwoShot,
               Kernel::kPullTwoShot,
               Form::kStreamed,
               {},
               [](const Topology& group, const AllreduceSpec& spec) {
-                return !group.isLocal() &&
-                       (isCoded(spec) ? spec.dtype != DType::kFloat64 : group.heapsOnHost);
+                return canStream(group, spec) && mustStream(group, spec);
               },
               pulledTwice},
+    KernelRow{Method::kPushInTurns,
+              Algorithm::kTwoShot,
+              Kernel::kPushInTurns,
+              Form::kStreamed,
+              {},
+              [](const Topology& group, const AllreduceSpec& spec) {
+                return canStream(group, spec) && group.worldSize > 2 && !group.heapsOnHost;
+              },
+              pushedInTurns},
     KernelRow{Method::kStagedOneShot,
               Algorithm::kOneShot,
               Kernel::kPullOneShot,
@@ -130,6 +154,8 @@ struct KernelChoice {
   Method method;
   /// A method that no tuning has chosen is predicted to be the fastest.
   bool isTuned;
+  /// The kernel takes at most this many blocks, if the group allows as many.
+  int blocks = kMaxBlocks;
 };
 
 /// Chooses the custom route's kernel. With `inPlace`, peers can read the input, so none pushes it.
@@ -141,7 +167,10 @@ Method stagedMethod(const Topology& topology, const AllreduceSpec& spec);
 /// Returns the size of a message after any codec.
 size_t payloadOf(const AllreduceSpec& spec);
 
-double predictedMicroseconds(const Topology& topology, Method method, size_t bytes,
+/// Returns that size as `method` sends it. Only a streamed method takes the lossless codec's hint.
+size_t payloadOf(const AllreduceSpec& spec, Method method);
+
+double predictedMicroseconds(const Topology& topology, Method method, const AllreduceSpec& spec,
                              bool inPlace = false);
 
 }  // namespace car

@@ -12,10 +12,23 @@ namespace {
 
 constexpr size_t kNever = std::numeric_limits<size_t>::max();
 
-// Without peer memory, NCCL also goes through host memory, and its ring sends more over the link.
+// NCCL's max and min drop NaN, and do not order the zeros.
+bool ncclLosesNaN(const AllreduceSpec& spec) {
+  return isFloating(spec.dtype) && (spec.op == ReduceOp::kMax || spec.op == ReduceOp::kMin);
+}
+
+bool ncclMayReduce(const Topology& topology, const AllreduceSpec& spec) {
+  return !topology.deterministic && !namesShots(spec) && !isCoded(spec) && !ncclLosesNaN(spec);
+}
+
+// To only carry the data, NCCL would connect every channel to every peer, which takes about 3 GB of
+// each of 8 H100s (NVIDIA/nccl#1685). Over NVLink our own kernels lose nothing to that.
+bool staysOnOurKernels(const Topology& topology, const AllreduceSpec& spec) {
+  return !topology.maxBytes && topology.hasNvlinkHeaps() && !ncclMayReduce(topology, spec);
+}
+
 size_t maxBytesOf(const Topology& topology) {
-  const size_t byLink = topology.heapsOnHost ? kNever : kDefaultMaxBytes;
-  return topology.maxBytes.value_or(topology.tuning.maxBytes.value_or(byLink));
+  return topology.maxBytes.value_or(topology.tuning.maxBytes.value_or(defaultMaxBytes(topology)));
 }
 
 bool hasNccl(const Topology& topology) {
@@ -42,17 +55,13 @@ Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
   if (topology.ranksOnHost > 0 && isCoded(spec) && spec.algorithm == Algorithm::kAuto) {
     return Route::kHierarchical;
   }
-  const bool large = spec.algorithm == Algorithm::kAuto && bytesOf(spec) > maxBytesOf(topology);
+  const bool large = spec.algorithm == Algorithm::kAuto && bytesOf(spec) > maxBytesOf(topology) &&
+                     !staysOnOurKernels(topology, spec);
   return large || !topology.hasHeaps() ? Route::kNccl : Route::kCustom;
 }
 
-// NCCL's max and min drop NaN, and do not order the zeros.
-bool ncclLosesNaN(const AllreduceSpec& spec) {
-  return isFloating(spec.dtype) && (spec.op == ReduceOp::kMax || spec.op == ReduceOp::kMin);
-}
-
 uint64_t wireBytesOf(const Topology& topology, const AllreduceSpec& spec, Method method) {
-  const uint64_t toAllPeers = payloadOf(spec) * (topology.worldSize - 1);
+  const uint64_t toAllPeers = payloadOf(spec, method) * (topology.worldSize - 1);
   return rowOf(method).algorithm == Algorithm::kOneShot ? toAllPeers
                                                         : 2 * toAllPeers / topology.worldSize;
 }
@@ -74,20 +83,24 @@ std::string whyRoute(const Topology& topology, const AllreduceSpec& spec, Route 
     return concat("algorithm '", name(spec.algorithm), "' was asked for");
   }
   const bool large = bytesOf(spec) > maxBytesOf(topology);
-  return concat(
-      bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (", maxBytesOf(topology),
-      ")", large && route == Route::kCustom ? ", but there is no NCCL: " + topology.whyNoNccl : "");
+  const std::string whyNotNccl = hasNccl(topology)
+                                     ? ", but NCCL could only carry the data"
+                                     : ", but there is no NCCL: " + topology.whyNoNccl;
+  return concat(bytesOf(spec), " bytes is ", large ? "above" : "within", " max_bytes (",
+                maxBytesOf(topology), ")", large && route == Route::kCustom ? whyNotNccl : "");
 }
 
 std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Schedule chosen) {
   if (chosen.method == Method::kNcclAllreduce) {
-    return "NCCL reduces, in an order of its own";
+    return concat("NCCL reduces, in an order of its own",
+                  usesNcclWindow(topology, spec) ? ", in a symmetric window" : "");
   }
   if (isCoded(spec)) {
-    const bool fused = chosen.method == Method::kStreamedTwoShot;
+    const bool fused = rowOf(chosen.method).form == Form::kStreamed;
     return concat(name(spec.codec), " codes are ",
                   chosen.route == Route::kNccl ? "carried by NCCL, and " : "",
-                  "made and reduced in ", fused ? "one fused kernel" : "separate steps");
+                  "made and reduced in ", fused ? "one fused kernel" : "separate steps",
+                  chosen.method == Method::kPushInTurns ? ", with one peer at a time" : "");
   }
   if (chosen.route == Route::kNccl) {
     if (ncclLosesNaN(spec)) {
@@ -102,8 +115,7 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
     }
     if (topology.device == DeviceType::kCuda) {
       return concat(name(*kernel), " is predicted to be fastest, at ",
-                    std::lround(predictedMicroseconds(topology, chosen.method, bytesOf(spec))),
-                    " us");
+                    std::lround(predictedMicroseconds(topology, chosen.method, spec)), " us");
     }
   }
   return rowOf(chosen.method).algorithm == Algorithm::kTwoShot
@@ -111,17 +123,56 @@ std::string whyMethod(const Topology& topology, const AllreduceSpec& spec, Sched
              : "each rank reduces the whole message";
 }
 
+const char* howLossless(const AllreduceSpec& spec, Method method) {
+  if (!spec.isLossless) {
+    return "";
+  }
+  return packsFrames(spec) && rowOf(method).form == Form::kStreamed
+             ? "; the data is packed without loss"
+             : "; the lossless codec is ignored";
+}
+
 }  // namespace
+
+size_t defaultMaxBytes(const Topology& topology) {
+  // Without peer memory, NCCL also goes through host memory, and its ring sends more over the link.
+  if (topology.heapsOnHost) {
+    return kNever;
+  }
+  constexpr int kHopper = 9;
+  if (!topology.hasNvlinkHeaps() || topology.generation < kHopper) {
+    return 8 * kMiB;
+  }
+  // These are the sizes up to which vLLM and SGLang keep their own kernels (docs/machines.md).
+  if (topology.worldSize <= 2) {
+    return (topology.generation > kHopper ? 128 : 64) * kMiB;
+  }
+  if (topology.worldSize <= 4) {
+    return 32 * kMiB;
+  }
+  return (topology.worldSize < kMaxPeers ? 12 : 16) * kMiB;
+}
+
+Schedule customSchedule(const Topology& topology, const AllreduceSpec& spec, bool inPlace) {
+  const KernelChoice choice = chooseKernel(topology, spec, inPlace);
+  return {Route::kCustom, choice.method, choice.blocks};
+}
+
+// NCCL has symmetric kernels only for such sums, and other calls would pay for the copies in vain.
+bool usesNcclWindow(const Topology& topology, const AllreduceSpec& spec) {
+  return topology.hasNcclWindow && spec.op == ReduceOp::kSum && isFloating(spec.dtype) &&
+         spec.dtype != DType::kFloat64;
+}
 
 Schedule schedule(const Topology& topology, const AllreduceSpec& spec) {
   const Route route = routeOf(topology, spec);
   if (route == Route::kCustom) {
-    return {route, chooseKernel(topology, spec).method};
+    return customSchedule(topology, spec);
   }
   if (route == Route::kHierarchical) {
     return {route, Method::kStagedTwoShot};
   }
-  if (!topology.deterministic && !namesShots(spec) && !isCoded(spec) && !ncclLosesNaN(spec)) {
+  if (ncclMayReduce(topology, spec)) {
     return {route, Method::kNcclAllreduce};
   }
   return {route, stagedMethod(topology, spec)};
@@ -164,12 +215,12 @@ Plan explain(const Topology& topology, const AllreduceSpec& spec) {
                          " ranks, and NCCL carries ", name(spec.codec), " codes of those sums")};
   }
   const bool hasKernel = chosen.route == Route::kCustom && isTunable(topology, spec);
-  return {
-      .route = chosen.route,
-      .algorithm = rowOf(chosen.method).algorithm,
-      .wireBytes = wireBytesOf(topology, spec, chosen.method),
-      .reason = whyRoute(topology, spec, chosen.route) + "; " + whyMethod(topology, spec, chosen),
-      .kernel = hasKernel ? rowOf(chosen.method).tunedAs : std::nullopt};
+  return {.route = chosen.route,
+          .algorithm = rowOf(chosen.method).algorithm,
+          .wireBytes = wireBytesOf(topology, spec, chosen.method),
+          .reason = concat(whyRoute(topology, spec, chosen.route), "; ",
+                           whyMethod(topology, spec, chosen), howLossless(spec, chosen.method)),
+          .kernel = hasKernel ? rowOf(chosen.method).tunedAs : std::nullopt};
 }
 
 }  // namespace car

@@ -5,12 +5,21 @@
 
 namespace car {
 
-inline constexpr size_t kDefaultMaxBytes = 8 * kMiB;
-
 struct Schedule {
   Route route;
   Method method;
+  /// A fused kernel takes at most this many blocks.
+  int blocks = kMaxBlocks;
 };
+
+/// Returns the size above which NCCL takes a sum, unless the user or a tuning has set another.
+size_t defaultMaxBytes(const Topology& topology);
+
+/// Returns the custom route's schedule. With `inPlace`, peers can read the input.
+Schedule customSchedule(const Topology& topology, const AllreduceSpec& spec, bool inPlace = false);
+
+/// Whether NCCL's own allreduce would take the call through the group's symmetric window.
+bool usesNcclWindow(const Topology& topology, const AllreduceSpec& spec);
 
 /// Throws std::invalid_argument if the group cannot run the algorithm that `spec` asks for.
 Schedule schedule(const Topology& topology, const AllreduceSpec& spec);

@@ -1,6 +1,5 @@
 #include "plan/signature.h"
 
-#include "format/codec.h"
 #include "format/layout.h"
 #include "format/text.h"
 
@@ -37,8 +36,7 @@ constexpr Field kTag{kDigestShift, 8};
 constexpr Field kRank{kDigestShift + 8, kDigestBits - 8};
 
 // `put` drops the bits that do not fit, and two different calls would then look alike.
-static_assert(kCodecs.size() <= kCodec.mask(), "Codec::kNone and each of kCodecs need a number");
-static_assert(kCodec.holds(kCodecs.back()) && kCodec.shift + kCodec.bits <= kDigestShift);
+static_assert(kCodec.holds(Codec::kLossless) && kCodec.shift + kCodec.bits <= kDigestShift);
 static_assert(kOperator.holds(kDigestedOperators.back().kind) && kOperator.holds(Operator::kRecv));
 static_assert(kDType.holds(DType::kByte) && kOp.holds(ReduceOp::kMin) &&
               kAlgorithm.holds(Algorithm::kNccl));
@@ -64,7 +62,7 @@ std::string describeAddressed(const char* function, const char* whom, const Sign
 Signature signatureOf(const AllreduceSpec& spec) {
   return {.options = kOperator.put(Operator::kAllreduce) | kDType.put(spec.dtype) |
                      kOp.put(spec.op) | kAlgorithm.put(spec.algorithm) |
-                     kHasBias.put(spec.biasCount > 0) | kCodec.put(spec.codec) |
+                     kHasBias.put(spec.biasCount > 0) | kCodec.put(spec.askedCodec()) |
                      kBiasCount.put(spec.biasCount),
           .count = static_cast<uint64_t>(spec.count),
           .refusals = 0};

@@ -18,7 +18,11 @@ struct AllreduceSpec {
   ReduceOp op = ReduceOp::kSum;
   Algorithm algorithm = Algorithm::kAuto;
   int64_t biasCount = 0;
+  /// A call that asks for the lossless codec has none here, since it has the same result and route.
   Codec codec = Codec::kNone;
+  bool isLossless = false;
+
+  Codec askedCodec() const { return isLossless ? Codec::kLossless : codec; }
 };
 
 inline size_t bytesOf(const AllreduceSpec& spec) {

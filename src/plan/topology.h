@@ -21,6 +21,11 @@ struct Topology {
   /// This many ranks share each host's heaps. It is 0 unless the group has the hierarchical route.
   int ranksOnHost = 0;
   bool peersOverPcie = false;
+  /// This is the major compute capability of the oldest GPU.
+  int generation = 0;
+  /// The reason is empty unless a tuning has asked for a window in vain.
+  bool hasNcclWindow = false;
+  std::string whyNoNcclWindow{};
   std::string hardware{};
   /// The tuning is empty unless one was given for this hardware.
   Tuning tuning{};
@@ -28,6 +33,9 @@ struct Topology {
   std::optional<int> maxBlocks{};
 
   bool hasHeaps() const { return whyNoPeerMemory.empty() || heapsOnHost; }
+
+  /// Ranks that share a GPU count as joined by NVLink.
+  bool hasNvlinkHeaps() const { return whyNoPeerMemory.empty() && !heapsOnHost && !peersOverPcie; }
 
   /// Pushed moves and lookups give one block the headers, and need another for their data.
   bool hasBlockForHeaders() const { return maxBlocks != 1; }

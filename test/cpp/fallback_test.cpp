@@ -2,6 +2,7 @@
 #include <numeric>
 #include <utility>
 
+#include "exchange/probe_kernels.h"
 #include "link/cuda_api.h"
 #include "rank.h"
 
@@ -84,6 +85,37 @@ TEST_P(BrokenPeerAccess, SoDoesAMappingThatFails) {
     EXPECT_PRED_FORMAT2(IsSubstring, "transport 'p2p' is not available",
                         thrownBy<Error>([&] { rank.connect({.transport = Transport::kP2p}); }));
     expectHostMemory(rank, "importing a peer's GPU memory failed");
+  });
+}
+
+// One process plays two ranks, and spoils one vector far into an area.
+TEST_P(BrokenPeerAccess, TheProbeFindsOneWrongPushOrPull) {
+  run([](Rank& rank) {
+    const std::array heaps{rank.allocate(HeapMap::bytes(2)), rank.allocate(HeapMap::bytes(2))};
+    const auto heapOf = [&](int owner) { return static_cast<std::byte*>(heaps[owner].get()); };
+    std::array<Group, 2> groups{};
+    for (int index = 0; Group& group : groups) {
+      group.rank = index++;
+      group.worldSize = 2;
+      group.setHeaps(heapOf);
+    }
+    const auto faultsOfRank0 = [&](std::byte* spoiled, int round = 0) {
+      for (const Group& group : groups) {
+        writeProbes(group, 0, nullptr);
+      }
+      if (const std::array<std::byte, kVectorBytes> zeros{}; spoiled != nullptr) {
+        rank.copy(spoiled, zeros.data(), zeros.size());
+      }
+      const auto faults = rank.upload(std::vector<uint32_t>(2));
+      verifyProbes(groups[0], round, static_cast<ProbeFaults*>(faults.get()), nullptr);
+      return rank.download<uint32_t>(faults, 2);
+    };
+    using Masks = std::vector<uint32_t>;
+    constexpr size_t kRun = kMaxThreads * kVectorBytes;
+    EXPECT_EQ(faultsOfRank0(nullptr), (Masks{0, 0}));
+    EXPECT_EQ(faultsOfRank0(heapOf(0) + HeapMap::kStaging + (15 * kMiB) + kRun), (Masks{2, 0}));
+    EXPECT_EQ(faultsOfRank0(heapOf(1) + HeapMap::kResult + (7 * kMiB)), (Masks{0, 2}));
+    EXPECT_EQ(faultsOfRank0(nullptr, 1), (Masks{3, 3}));
   });
 }
 

@@ -11,6 +11,11 @@ nccl::Result end(std::atomic<int>& count) {
   return nccl::kSuccess;
 }
 
+nccl::Result counted(auto& count) {
+  ++count;
+  return nccl::kSuccess;
+}
+
 nccl::Api api() {
   nccl::Api mock{};
   mock.getUniqueId = [](nccl::UniqueId* /*id*/) { return nccl::kSuccess; };
@@ -28,7 +33,35 @@ nccl::Api api() {
   mock.commDestroy = [](nccl::Comm /*comm*/) { return end(MockNccl::instance().destroys); };
   mock.getErrorString = [](nccl::Result /*result*/) { return "a system error"; };
   mock.getLastError = [](nccl::Comm /*comm*/) { return "the socket is closed"; };
+  mock.getVersion = [](int* version) {
+    *version = MockNccl::instance().version;
+    return nccl::kSuccess;
+  };
+  mock.groupStart = mock.groupEnd = [] { return nccl::kSuccess; };
+  mock.allReduce = [](auto... /*arguments*/) { return counted(MockNccl::instance().sums); };
+  mock.send = [](auto... /*arguments*/) { return counted(MockNccl::instance().sends); };
+  mock.recv = [](auto... /*arguments*/) { return nccl::kSuccess; };
+  mock.memAlloc = [](void** memory, size_t /*bytes*/) {
+    *memory = &MockNccl::instance();
+    return counted(MockNccl::instance().allocations);
+  };
+  mock.memFree = [](void* /*memory*/) {
+    MockNccl& own = MockNccl::instance();
+    own.earlyFrees += own.destroys + own.aborts == 0 ? 1 : 0;
+    --own.allocations;
+    return nccl::kSuccess;
+  };
+  mock.commWindowRegister = [](nccl::Comm /*comm*/, void* memory, size_t /*bytes*/,
+                               nccl::Window* window, int /*flags*/) {
+    MockNccl::instance().registered = memory;
+    *window = static_cast<nccl::Window>(MockNccl::instance().hasSymmetricMemory ? memory : nullptr);
+    return nccl::kSuccess;
+  };
   return mock;
+}
+
+Mapping adopt(void* data, const std::function<void()>& release) {
+  return {static_cast<std::byte*>(data), [release](std::byte* /*data*/) { release(); }};
 }
 
 void onGpu(const std::function<void()>& job) {
@@ -45,7 +78,7 @@ MockNccl& MockNccl::instance() {
 }
 
 NcclLink::Setup MockNccl::setup(std::optional<int> maxBlocks) {
-  return {api, onGpu, maxBlocks};
+  return {api, onGpu, [](Stream /*stream*/) { return true; }, adopt, maxBlocks};
 }
 
 }  // namespace car::test

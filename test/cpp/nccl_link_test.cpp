@@ -86,6 +86,73 @@ TEST_P(NcclLinks, EndACallThatNeverConnectsAtTheDeadline) {
   });
 }
 
+TEST_P(NcclLinks, ConnectAllToAllInATrialOnlyIfAsked) {
+  run([](Rank& rank) {
+    Bootstrap bootstrap = bootstrapOf(rank);
+    NcclLink link(bootstrap, MockNccl::setup());
+    std::array<std::byte, 64> memory{};
+    for (const bool withSends : {false, true}) {
+      link.tryOut(bootstrap, {memory.data(), memory.size(), nullptr, withSends});
+      EXPECT_EQ(MockNccl::instance().sums, withSends ? 2 : 1);
+      EXPECT_EQ(MockNccl::instance().sends, withSends ? rank.worldSize : 0);
+      EXPECT_EQ(link.hasMetOpposite, withSends);
+    }
+  });
+}
+
+NcclLink::Setup withWindow() {
+  NcclLink::Setup setup = MockNccl::setup();
+  setup.withWindow = true;
+  return setup;
+}
+
+// The job that ends the communicator lets go of the window a moment after it is done.
+void expectFreedAfterTheEnd() {
+  for (Wait wait({Seconds(10), {}}); MockNccl::instance().allocations > 0; wait.pause()) {
+    ASSERT_FALSE(wait.expired());
+  }
+  EXPECT_EQ(MockNccl::instance().earlyFrees, 0);
+}
+
+TEST_P(NcclLinks, KeepTheirWindowUntilTheyHaveEnded) {
+  run([](Rank& rank) {
+    Bootstrap bootstrap = bootstrapOf(rank);
+    {
+      NcclLink link(bootstrap, withWindow());
+      EXPECT_NE(link.window(), nullptr);
+      EXPECT_EQ(link.window(), MockNccl::instance().registered);
+      if (rank.index == 1) {
+        link.abort(Seconds(10));
+      }
+      EXPECT_EQ(MockNccl::instance().allocations, 1);
+    }
+    expectFreedAfterTheEnd();
+  });
+}
+
+TEST_P(NcclLinks, RefuseAWindowWhoseKernelsWouldIgnoreAnAbort) {
+  run([](Rank& rank) {
+    MockNccl::instance().version = rank.index == 1 ? 22906 : 22907;
+    Bootstrap bootstrap = bootstrapOf(rank);
+    const std::string error =
+        thrownBy<Unavailable>([&] { const NcclLink link(bootstrap, withWindow()); });
+    EXPECT_PRED_FORMAT2(IsSubstring, "needs NCCL 2.29.7, and this is 2.29.6", error);
+    EXPECT_EQ(NcclLink(bootstrap, MockNccl::setup()).window(), nullptr);
+  });
+}
+
+TEST_P(NcclLinks, AreGivenUpByAllIfOneRankGetsNoWindow) {
+  run([](Rank& rank) {
+    MockNccl::instance().hasSymmetricMemory = rank.index != 1;
+    Bootstrap bootstrap = bootstrapOf(rank);
+    const std::string error =
+        thrownBy<Unavailable>([&] { const NcclLink link(bootstrap, withWindow()); });
+    EXPECT_PRED_FORMAT2(IsSubstring, "no symmetric memory", error);
+    expectEnded(0, 1);
+    expectFreedAfterTheEnd();
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, NcclLinks, testing::ValuesIn(placements({DeviceType::kCpu}, {3})),
                          nameOf);
 

@@ -41,7 +41,7 @@ TEST(Planner, MovesArePushedThenStreamedThenLeftToNccl) {
     EXPECT_EQ(methodFor(spec, kMiB + 4), MoveMethod::kWhole);
   }
   EXPECT_EQ(methodFor(sum, 2 * kMiB, 1), MoveMethod::kStaged);
-  EXPECT_EQ(methodFor({sum.kind, sum.dtype, ReduceOp::kMax}, 2 * kMiB), MoveMethod::kStaged);
+  EXPECT_EQ(methodFor({sum.kind, sum.dtype, ReduceOp::kMax}, 2 * kMiB), MoveMethod::kStreamed);
   EXPECT_EQ(methodFor({sum.kind, DType::kInt32}, kKiB), MoveMethod::kStreamed);
   EXPECT_EQ(methodFor({Operator::kUnevenAllToAll, DType::kByte}, 0), MoveMethod::kStreamed);
 }
@@ -92,10 +92,15 @@ TEST(Costs, CrossoversAreWithinTwiceThoseOfOthers) {
   EXPECT_LE(octavesFrom(256 * kKiB, 8, DType::kInt32), 1);
 }
 
+Topology overPcie(int worldSize) {
+  Topology topology = gpus(worldSize);
+  topology.peersOverPcie = true;
+  return topology;
+}
+
 TEST(Costs, ASlowerLinkGoesTwoShotSooner) {
-  Topology overPcie = gpus(8);
-  overPcie.peersOverPcie = true;
-  EXPECT_LT(crossoverOf(overPcie, DType::kFloat32), crossoverOf(gpus(8), DType::kFloat32) / 4);
+  EXPECT_EQ(methodOf(gpus(8), floats(16 * kKiB)), Method::kPushOneShot);
+  EXPECT_EQ(methodOf(overPcie(8), floats(16 * kKiB)), Method::kPushTwoShot);
 }
 
 // The times are those of PyTorch's multimem allreduce on 8 H200s, from FlashInfer's commit b190523.
@@ -133,13 +138,107 @@ TEST(Planner, NeverPushesIntegers) {
 }
 
 TEST(Planner, NcclOnlyCarriesWhatItWouldGetWrong) {
-  Topology topology = gpus(8);
+  Topology topology = overPcie(8);
   AllreduceSpec spec = floats(16 * kMiB);
   spec.op = ReduceOp::kMax;
   EXPECT_EQ(methodOf(topology, spec), Method::kStagedTwoShot);
   topology.deterministic = true;
   EXPECT_EQ(methodOf(topology, floats(16 * kMiB)), Method::kStagedTwoShot);
   EXPECT_EQ(schedule(topology, floats(16 * kMiB)).route, Route::kNccl);
+}
+
+TEST(Planner, OverNvlinkNcclCarriesNothingUnlessTheUserSaysSo) {
+  AllreduceSpec coded = floats(256 * kMiB);
+  coded.codec = Codec::kInt8;
+  AllreduceSpec largest = floats(256 * kMiB);
+  largest.op = ReduceOp::kMax;
+  for (const auto& [spec, deterministic] :
+       {std::pair(coded, false), std::pair(largest, false), std::pair(floats(256 * kMiB), true)}) {
+    Topology topology = gpus(8);
+    topology.deterministic = deterministic;
+    topology.tuning.maxBytes = kMiB;
+    EXPECT_EQ(schedule(topology, spec).route, Route::kCustom);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, "NCCL could only carry",
+                        explain(topology, spec).reason);
+    topology.maxBytes = kMiB;
+    EXPECT_EQ(schedule(topology, spec).route, Route::kNccl);
+  }
+}
+
+TEST(Planner, HandsOverByWorldSizeLinkAndGeneration) {
+  const auto expectLimit = [](Topology topology, int generation, size_t mebibytes) {
+    topology.generation = generation;
+    SCOPED_TRACE(testing::Message() << topology.worldSize << " of generation " << generation);
+    EXPECT_EQ(schedule(topology, floats(mebibytes * kMiB)).route, Route::kCustom);
+    EXPECT_EQ(schedule(topology, floats((mebibytes * kMiB) + 4)).route, Route::kNccl);
+  };
+  for (int worldSize = 2; const size_t limit : {64, 32, 32, 12, 12, 12, 16}) {
+    expectLimit(gpus(worldSize), 8, 8);
+    expectLimit(gpus(worldSize), 9, limit);
+    expectLimit(gpus(worldSize), 10, worldSize == 2 ? 128 : limit);
+    expectLimit(overPcie(worldSize++), 12, 8);
+  }
+}
+
+TEST(Planner, MoreThanTwoGpusTakeTurnsOverPcieAndNeverOverNvlink) {
+  for (int worldSize = 2; worldSize <= kMaxPeers; ++worldSize) {
+    for (size_t bytes = kKiB; bytes <= 8 * kMiB; bytes *= 2) {
+      for (const Codec codec : {Codec::kNone, Codec::kInt8}) {
+        AllreduceSpec spec = floats(bytes);
+        spec.codec = codec;
+        SCOPED_TRACE(testing::Message() << worldSize << " ranks, " << bytes << " bytes");
+        EXPECT_NE(methodOf(gpus(worldSize), spec), Method::kPushInTurns);
+        const Schedule chosen = schedule(overPcie(worldSize), spec);
+        if (worldSize == 2 || bytes <= 8 * kKiB) {
+          EXPECT_NE(chosen.method, Method::kPushInTurns);
+        } else if (payloadOf(spec) >= 64 * kKiB) {
+          EXPECT_EQ(chosen.method, Method::kPushInTurns);
+          EXPECT_EQ(chosen.blocks, 8);
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, ATuningSaysWhetherToTakeTurnsAndWithHowManyBlocks) {
+  AllreduceSpec coded = floats(4 * kMiB);
+  coded.codec = Codec::kInt8;
+  Topology topology = overPcie(4);
+  topology.tuning.ranges = {{8 * kMiB, Kernel::kPullTwoShot, 16}};
+  EXPECT_EQ(schedule(topology, floats(4 * kMiB)).blocks, 16);
+  EXPECT_EQ(methodOf(topology, coded), Method::kStreamedTwoShot);
+  EXPECT_EQ(schedule(topology, coded).blocks, kMaxBlocks);
+  topology = gpus(4);
+  topology.tuning.ranges = {{8 * kMiB, Kernel::kPushInTurns, 2}};
+  EXPECT_EQ(methodOf(topology, coded), Method::kPushInTurns);
+  EXPECT_EQ(schedule(topology, coded).blocks, 2);
+}
+
+TEST(Planner, TakesTheLosslessHintOnSlowLinksAndKeepsTheRoute) {
+  AllreduceSpec spec{.count = 4 * kMiB, .dtype = DType::kBFloat16, .isLossless = true};
+  Topology overHost = gpus(2);
+  overHost.heapsOnHost = true;
+  EXPECT_EQ(explain(overHost, spec).wireBytes, 8 * kMiB * 49 / 64);
+  EXPECT_EQ(explain(overPcie(2), spec).wireBytes, 8 * kMiB * 49 / 64);
+  EXPECT_EQ(explain(overPcie(4), spec).wireBytes, 12 * kMiB * 49 / 64);
+  EXPECT_EQ(explain(gpus(4), spec).wireBytes, 12 * kMiB);
+  ++spec.count;
+  EXPECT_EQ(methodOf(overPcie(4), spec), Method::kNcclAllreduce);
+  spec.dtype = DType::kFloat16;
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "ignored", explain(overHost, spec).reason);
+}
+
+TEST(Planner, OnlyNcclsOwnFloatingSumsUseItsWindow) {
+  Topology topology = gpus(8);
+  topology.hasNcclWindow = true;
+  const auto usesWindow = [&](const AllreduceSpec& spec) {
+    return explain(topology, spec).reason.find("window") != std::string::npos;
+  };
+  EXPECT_TRUE(usesWindow(floats(64 * kMiB)));
+  EXPECT_FALSE(usesWindow(floats(kMiB)));
+  EXPECT_FALSE(usesWindow({.count = 16 * kMiB, .dtype = DType::kInt32}));
+  topology.deterministic = true;
+  EXPECT_FALSE(usesWindow({.count = 16 * kMiB, .algorithm = Algorithm::kNccl}));
 }
 
 TEST(Planner, UsesWhatTheGroupHasAndSaysWhy) {

@@ -30,21 +30,37 @@ Options optionsFor(Transport transport = Transport::kAuto) {
   return {.timeout = seconds(60), .transport = transport, .loadNccl = false};
 }
 
+// With these options, every two-shot takes turns, as over PCIe.
+Options optionsInTurns() {
+  Options options = optionsFor();
+  options.tunings = {{.ranges = {{SIZE_MAX, Kernel::kPushInTurns}}}};
+  return options;
+}
+
 void setHooks(const Rank& rank, Point point, uint32_t stallMs, Guard dropped = Guard::kNone) {
   hooks = {rank.index == kSlowRank ? point : Point::kNone, dropped, stallMs, 0};
 }
 
-void expectAllWorkRight(Rank& rank, Transport transport, int turns) {
-  Workload workload(rank, optionsFor(transport));
-  std::vector all(kAllWork.begin(), kAllWork.end());
-  if (!rank.onGpu()) {
-    all.push_back(Work::kRing);
-  }
+void expectRight(Rank& rank, const Options& options, std::span<const Work> all, int repeats) {
+  Workload workload(rank, options);
   for (const Work work : all) {
-    for (int repeat = 0; repeat < turns; ++repeat) {
-      ASSERT_EQ(workload.run(work), "") << name(work) << " over " << name(transport);
+    for (int repeat = 0; repeat < repeats; ++repeat) {
+      ASSERT_EQ(workload.run(work), "") << name(work) << " over " << name(options.transport);
     }
   }
+}
+
+void expectAllWorkRight(Rank& rank, int repeats) {
+  std::vector all(kAllWork.begin(), kAllWork.end());
+  if (rank.onGpu()) {
+    expectRight(rank, optionsFor(Transport::kHost), all, repeats);
+    // The pull among them reads the area that the turns write.
+    const std::array mixed{Work::kTwoShot, Work::kOneShot, Work::kStreamed, Work::kLossless};
+    expectRight(rank, optionsInTurns(), mixed, repeats);
+  } else {
+    all.push_back(Work::kRing);
+  }
+  expectRight(rank, optionsFor(), all, repeats);
 }
 
 TEST_P(Races, AStallAtAnyPointChangesNoResult) {
@@ -53,10 +69,7 @@ TEST_P(Races, AStallAtAnyPointChangesNoResult) {
                               Point::kRead, Point::kEmptying, Point::kGather, Point::kEnd}) {
       SCOPED_TRACE(concat("point ", static_cast<int>(point)));
       setHooks(rank, point, point == Point::kClearing ? 50 : 4);
-      expectAllWorkRight(rank, Transport::kAuto, 3);
-      if (rank.onGpu()) {
-        expectAllWorkRight(rank, Transport::kHost, 3);
-      }
+      expectAllWorkRight(rank, 3);
     }
   });
 }
@@ -65,10 +78,7 @@ TEST_P(Races, CountersMayWrap) {
   run([](Rank& rank) {
     for (const int bits : {16, 31, 32}) {
       hooks.steps = (uint64_t{1} << bits) - 20;
-      expectAllWorkRight(rank, Transport::kAuto, 4);
-      if (rank.onGpu()) {
-        expectAllWorkRight(rank, Transport::kHost, 4);
-      }
+      expectAllWorkRight(rank, 4);
     }
   });
 }
@@ -77,6 +87,7 @@ struct Race {
   Work work;
   Point point;
   Guard guard;
+  bool inTurns = false;
 };
 
 std::vector<Race> racesOn(const Rank& rank) {
@@ -98,6 +109,8 @@ std::vector<Race> racesOn(const Rank& rank) {
           {Work::kStaged, Point::kSend, Guard::kOpeningFlag},
           {Work::kStaged, Point::kRead, Guard::kClosingFlag},
           {Work::kStreamed, Point::kSend, Guard::kRoundFlag},
+          {Work::kTwoShot, Point::kSend, Guard::kRoundFlag, true},
+          {Work::kLossless, Point::kRead, Guard::kRoundFlag, true},
           {Work::kPushMoves, Point::kSend, Guard::kEmptying},
           {Work::kStreamedMoves, Point::kSend, Guard::kRoundFlag},
           {Work::kStreamedMoves, Point::kRead, Guard::kClosingFlag},
@@ -113,7 +126,7 @@ std::string troubleIn(Rank& rank, const Race& race, Guard dropped) {
   {
     // The CPU engine reads the hooks at once, and a GPU at set-up.
     setHooks(rank, race.point, 40, rank.onGpu() ? dropped : Guard::kNone);
-    Options options = optionsFor();
+    Options options = race.inTurns ? optionsInTurns() : optionsFor();
     if (dropped != Guard::kNone) {
       options.timeout = seconds(3);
     }
@@ -140,6 +153,37 @@ TEST_P(Races, EachProtectionIsNeeded) {
       // The trouble is mostly a wrong result, but a signal that is overwritten too soon times out.
       EXPECT_NE(troubleIn(rank, race, race.guard), "");
     }
+  });
+}
+
+// The others queue a long chain of tiny calls, while the slow rank has yet to start its first.
+std::string outcomeOfALateStart(Rank& rank, Guard dropped) {
+  setHooks(rank, Point::kNone, 0, dropped);
+  Options options = optionsFor();
+  options.timeout = seconds(dropped == Guard::kNone ? 60 : 3);
+  rank.barrier();
+  const auto communicator = rank.connect(options);
+  constexpr int64_t kCount = 2048;
+  const auto data = rank.upload(std::vector(kCount, 1.0F));
+  const TensorView tensor{data.get(), DType::kFloat32, {&kCount, 1}};
+  return rank.joinAll(thrownBy<Error>([&] {
+    rank.runInGraph([&](Stream stream) {
+      for (int call = 0; call < 400; ++call) {
+        communicator->allreduce(tensor, tensor, {}, stream);
+      }
+      std::this_thread::sleep_for(milliseconds(rank.index == kSlowRank ? 500 : 0));
+    });
+    communicator->check();
+  }));
+}
+
+TEST_P(Races, WithoutTheRollCallEarlyKernelsKeepAPeerOut) {
+  if (GetParam().device == DeviceType::kCpu || std::getenv("CUDA_MPS_PIPE_DIRECTORY") == nullptr) {
+    GTEST_SKIP() << "it needs ranks that share a Hopper GPU under MPS";
+  }
+  run([](Rank& rank) {
+    EXPECT_EQ(outcomeOfALateStart(rank, Guard::kNone), "");
+    EXPECT_PRED_FORMAT2(IsSubstring, "timed out", outcomeOfALateStart(rank, Guard::kRollCall));
   });
 }
 

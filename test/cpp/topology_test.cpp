@@ -1,9 +1,14 @@
 // What set-up concludes about the links between GPUs, from a fake machine and the environment.
 
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <map>
 
 #include "communicator/engine.h"
+#include "link/memory.h"
 #include "link/nvml.h"
 #include "rank.h"
 
@@ -124,6 +129,24 @@ TEST_P(Transports, AvoidPeerAccessThatAnyRankHasDisabledForNccl) {
 
 INSTANTIATE_TEST_SUITE_P(, Transports, testing::ValuesIn(placements({DeviceType::kCpu}, {3})),
                          nameOf);
+
+TEST(HostMemory, PrefersItsNumaNodeInEveryMapping) {
+  HostMemory memory;
+  const ShareableMemory::Allocation own = memory.allocate(1 << 20);
+  const Mapping peers = memory.map(own.descriptor, own.bytes);
+  const auto policy = [&] {
+    int mode = -1;
+    syscall(SYS_get_mempolicy, &mode, nullptr, 0, peers.get() + own.bytes - 1, MPOL_F_ADDR);
+    return mode;
+  };
+  if (policy() < 0) {
+    GTEST_SKIP() << "this kernel or container has no NUMA policies";
+  }
+  preferNumaNode(own, -1);
+  EXPECT_EQ(policy(), MPOL_DEFAULT);
+  preferNumaNode(own, 0);
+  EXPECT_EQ(policy(), MPOL_PREFERRED);
+}
 
 }  // namespace
 }  // namespace car::test

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "format/element.h"
 #include "format/text.h"
 
 namespace car::test {
@@ -20,11 +21,13 @@ constexpr DType kDType = std::is_same_v<T, float> ? DType::kFloat32 : DType::kIn
 }  // namespace
 
 std::string_view name(Work work) {
-  constexpr std::array kNames{
-      "Push",           "PushTwoShot",   "OneShot", "InPlaceOneShot", "TwoShot",
-      "InPlaceTwoShot", "Streamed",      "Staged",  "PushLookup",     "FlaggedLookup",
-      "Bags",           "Norm",          "Tiles",   "Sparse",         "ScatterAndGather",
-      "PushMoves",      "StreamedMoves", "Ring"};
+  constexpr std::array kNames{"Push",           "RollCall",       "PushTwoShot",
+                              "OneShot",        "InPlaceOneShot", "TwoShot",
+                              "InPlaceTwoShot", "Streamed",       "Staged",
+                              "Lossless",       "PushLookup",     "FlaggedLookup",
+                              "Bags",           "Norm",           "ShortNorm",
+                              "Tiles",          "Sparse",         "ScatterAndGather",
+                              "PushMoves",      "StreamedMoves",  "Ring"};
   return kNames.at(static_cast<size_t>(work));
 }
 
@@ -69,6 +72,36 @@ std::string Workload::sum(const std::shared_ptr<void>& input, const AllreduceOpt
   return compare(valuesOf<T>(0, rank_.worldSize));
 }
 
+// Each call is tiny, and starts while the one before it is running.
+std::string Workload::sumInAChain() {
+  static constexpr std::array<int64_t, 1> kPart{kCount / 4};
+  rank_.copy(plain_.get(), valuesOf<float>(rank_.index, rank_.index + 1).data(), kBytes);
+  for (int64_t first = 0; first < kCount; first += kPart[0]) {
+    const auto partOf = [&](const std::shared_ptr<void>& data) {
+      return TensorView{static_cast<float*>(data.get()) + first, DType::kFloat32, kPart};
+    };
+    communicator_->allreduce(partOf(plain_), partOf(output_), {.algorithm = Algorithm::kOneShot});
+  }
+  return compare(valuesOf<float>(0, rank_.worldSize));
+}
+
+// Some places are scaled far down, so that their blocks stay raw.
+std::string Workload::sumWithoutLoss() {
+  const auto bitsOf = [&](int begin, int end) {
+    std::vector<uint16_t> bits;
+    for (const float value : valuesOf<float>(begin, end)) {
+      const bool isTiny = (bits.size() + turn_) % 101 == 0;
+      bits.push_back(narrow<BFloat16>(isTiny ? value * 0x1p-40F : value).bits);
+    }
+    return bits;
+  };
+  rank_.copy(plain_.get(), bitsOf(rank_.index, rank_.index + 1).data(), kBytes / 2);
+  communicator_->allreduce({plain_.get(), DType::kBFloat16, kShape},
+                           {output_.get(), DType::kBFloat16, kShape},
+                           {.algorithm = Algorithm::kTwoShot, .codec = Codec::kLossless});
+  return compare(bitsOf(0, rank_.worldSize));
+}
+
 // Rank 0 has all rows, so no wait for data holds it back.
 template <class T>
 std::string Workload::lookUp(bool inBags) {
@@ -91,23 +124,23 @@ std::string Workload::lookUp(bool inBags) {
 }
 
 // A row takes several blocks. The residual makes its elements a power of two, whose norm is exact.
-std::string Workload::normalize() {
-  static constexpr std::array<int64_t, 2> kLongRows{2, kCount / 2};
+std::string Workload::normalize(int64_t rows) {
+  const std::array shape{rows, kCount / rows};
   const auto whole = [&](const std::shared_ptr<void>& data) {
-    return TensorView{data.get(), DType::kFloat32, kLongRows};
+    return TensorView{data.get(), DType::kFloat32, shape};
   };
   std::vector<float> values = valuesOf<float>(0, rank_.worldSize);
   std::vector<float> sums(kCount);
   for (int i = 0; i < kCount; ++i) {
-    sums[i] = static_cast<float>(1 << ((turn_ + (i / kLongRows[1])) % 7));
+    sums[i] = static_cast<float>(1 << ((turn_ + (i / shape[1])) % 7));
     values[i] = sums[i] - values[i];
   }
   const auto residual = rank_.upload(values);
-  const auto weight = rank_.upload(std::vector(kLongRows[1], 3.0F));
+  const auto weight = rank_.upload(std::vector(shape[1], 3.0F));
   const auto normed = rank_.allocate(kBytes);
   rank_.copy(plain_.get(), valuesOf<float>(rank_.index, rank_.index + 1).data(), kBytes);
   communicator_->allreduceRmsNorm(
-      whole(plain_), {weight.get(), DType::kFloat32, std::span(kLongRows).last(1)}, whole(normed),
+      whole(plain_), {weight.get(), DType::kFloat32, std::span(shape).last(1)}, whole(normed),
       whole(output_), {.residual = whole(residual), .eps = 0});
   return compare(sums) + compare(normed, std::vector(kCount, 3.0F));
 }
@@ -209,6 +242,10 @@ std::string Workload::run(Work work) {
     switch (work) {
       case Work::kPush:
         return sum<float>(plain_, kOne);
+      case Work::kRollCall:
+        return sumInAChain();
+      case Work::kLossless:
+        return sumWithoutLoss();
       case Work::kPushTwoShot:
         return sum<float>(plain_, kTwo);
       case Work::kOneShot:
@@ -231,7 +268,9 @@ std::string Workload::run(Work work) {
       case Work::kFlaggedLookup:
         return lookUp<int32_t>(false);
       case Work::kNorm:
-        return normalize();
+        return normalize(2);
+      case Work::kShortNorm:
+        return normalize(4);
       case Work::kTiles:
         return multiply();
       case Work::kScatterAndGather:

@@ -10,6 +10,7 @@ namespace car::test {
 /// Each kind of work is named for the kernel that a GPU runs for it.
 enum class Work : uint8_t {
   kPush,
+  kRollCall,
   kPushTwoShot,
   kOneShot,
   kInPlaceOneShot,
@@ -17,10 +18,12 @@ enum class Work : uint8_t {
   kInPlaceTwoShot,
   kStreamed,
   kStaged,
+  kLossless,
   kPushLookup,
   kFlaggedLookup,
   kBags,
   kNorm,
+  kShortNorm,
   kTiles,
   kSparse,
   kScatterAndGather,
@@ -31,11 +34,12 @@ enum class Work : uint8_t {
 };
 
 inline constexpr std::array kAllWork{
-    Work::kPush,           Work::kPushTwoShot,  Work::kOneShot,
-    Work::kInPlaceOneShot, Work::kTwoShot,      Work::kInPlaceTwoShot,
-    Work::kStreamed,       Work::kStaged,       Work::kPushLookup,
-    Work::kFlaggedLookup,  Work::kBags,         Work::kNorm,
-    Work::kTiles,          Work::kSparse,       Work::kScatterAndGather,
+    Work::kPush,           Work::kRollCall,       Work::kPushTwoShot,
+    Work::kOneShot,        Work::kInPlaceOneShot, Work::kTwoShot,
+    Work::kInPlaceTwoShot, Work::kStreamed,       Work::kStaged,
+    Work::kLossless,       Work::kPushLookup,     Work::kFlaggedLookup,
+    Work::kBags,           Work::kNorm,           Work::kShortNorm,
+    Work::kTiles,          Work::kSparse,         Work::kScatterAndGather,
     Work::kPushMoves,      Work::kStreamedMoves};
 
 std::string_view name(Work work);
@@ -58,7 +62,9 @@ class Workload {
   std::string sum(const std::shared_ptr<void>& input, const AllreduceOptions& options);
   template <class T>
   std::string lookUp(bool inBags);
-  std::string normalize();
+  std::string sumInAChain();
+  std::string sumWithoutLoss();
+  std::string normalize(int64_t rows);
   std::string multiply();
   std::string sumRows();
   std::string scatterAndGather();

@@ -1,5 +1,6 @@
 """One call for each kernel, with its exact result, and a communicator for each route."""
 
+import ctypes
 import functools
 import os
 from unittest import mock
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 import mylib
 from groups import fall_into_step
+from mylib import _tuning
 from reference import allreduce, needs_gpu
 from reference_tables import ops
 
@@ -20,6 +22,25 @@ ROUTES = {
     "nccl_beside_heaps": {"max_bytes": 0},
     "across_hosts": {},
 }
+# These change only how a sum travels.
+ROUTES_OF_SUMS = {
+    "in_turns": {"tuning": _tuning.Tuning("cuda", "", [_tuning.Range(2**62, "push_in_turns")])},
+    "nccl_window": {"max_bytes": 0, "nccl_window": True},
+}
+
+
+def has_nccl_windows():
+    version = ctypes.c_int()
+    ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+    return version.value >= 22907
+
+
+def options_of(route):
+    if route == "nccl_window" and not has_nccl_windows():
+        pytest.skip("symmetric windows need NCCL 2.29.7")
+    if route == "nccl_window" and "NCCL_HOSTID" in os.environ:
+        pytest.skip("symmetric windows need NCCL's peer transport; see docs/testing.md")
+    return (ROUTES | ROUTES_OF_SUMS)[route]
 
 
 def connect(ctx, route="default", **options):
@@ -27,7 +48,7 @@ def connect(ctx, route="default", **options):
     if options.get("timeout", 600) < 3:
         fall_into_step()
     with mock.patch.dict(os.environ, hosts):
-        return mylib.init(device=ctx.device, name="doomed", **ROUTES[route], **options)
+        return mylib.init(device=ctx.device, name="doomed", **options_of(route), **options)
 
 
 def on_route(route, *kinds):
@@ -118,6 +139,7 @@ KINDS = {
     "two_shot": functools.partial(_sum, count=200_000, dtype=torch.int32, algorithm="two_shot"),
     "chunks": functools.partial(_sum, count=4_500_000, algorithm="two_shot"),
     "streamed": functools.partial(_sum, count=5000, codec="bf16"),
+    "lossless": functools.partial(_sum, count=90_000, dtype=torch.bfloat16, codec="lossless"),
     "staged": functools.partial(_sum, count=5000, codec="bf16", algorithm="one_shot"),
     "push_lookup": functools.partial(_lookup, count=9, width=64),
     "lookup_chunks": functools.partial(_lookup, count=1100, width=4001),
@@ -125,6 +147,7 @@ KINDS = {
     "bag_chunks": functools.partial(_lookup, count=1100, width=4001, bags=True),
     "sparse": _sparse,
     "norm": functools.partial(_norm, rows=3, width=4096),
+    "norm_in_teams": functools.partial(_norm, rows=1, width=8192),
     "norm_two_shot": functools.partial(_norm, rows=30, width=4096, fp8=True),
     "norm_chunks": functools.partial(_norm, rows=1100, width=4096, fp8=True),
     "staged_norm": functools.partial(_norm, rows=3, width=1001, fp8=True),

@@ -6,7 +6,8 @@ import torch
 
 from reference import assert_same_bits
 
-CODECS = ["bf16", "fp8", "int8", "int6", "int4"]
+CODECS = ["bf16", "fp8", "int8", "int6", "int4", "fp16"]
+CASTS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 BLOCK = 32
 TINY = 2.0**-126
 NOT_FINITE = 0xFFFF
@@ -40,8 +41,8 @@ def _integer_header(blocks, top):
 def _quantize(x, codec):
     """Returns each block's header, its codes, and the values that they stand for."""
     blocks = torch.nn.functional.pad(x.flatten().float(), (0, -x.numel() % BLOCK)).view(-1, BLOCK)
-    if codec == "bf16":
-        return None, blocks.bfloat16(), blocks.bfloat16().float()
+    if codec in CASTS:
+        return None, blocks.to(CASTS[codec]), blocks.to(CASTS[codec]).float()
     finite = blocks.isfinite().all(1)
     blocks = blocks.where(finite[:, None], 0)
     if codec == "fp8":
@@ -65,7 +66,7 @@ def _quantize(x, codec):
 
 def encode(x, codec):
     header, codes, _ = _quantize(x, codec)
-    if codec == "bf16":
+    if codec in CASTS:
         return codes.view(torch.int16).where(~codes.isnan(), 0x7FFF).view(torch.uint8).flatten()
     header_bits = header[:, None] >> torch.arange(16)
     code_bits = (codes.long()[..., None] >> torch.arange(int(codec[-1]))).flatten(1)

@@ -21,7 +21,7 @@ from reference import (
     random,
 )
 from reference import reduce as exact_reduce
-from reference_codec import BLOCK, CODECS, awkward_blocks, check_call, reduce
+from reference_codec import BLOCK, CASTS, CODECS, awkward_blocks, check_call, reduce
 from test_graphs import capture
 from test_layouts import LAYOUTS, stored_as
 
@@ -55,7 +55,7 @@ def test_every_codec_dtype_and_route(ctx):
 @on_ranks(2, 3)
 def test_odd_sizes_leave_the_neighbours_alone(ctx):
     counts = [0, 1, 7, 33, 100, 255, 1023, 1025, 3073, 70_001]
-    for (count, codec), shots in itertools.product(zip(counts, CODECS * 2, strict=True), SHOTS):
+    for (count, codec), shots in itertools.product(zip(counts, itertools.cycle(CODECS)), SHOTS):
         xs = inputs(ctx, (count + 16,), torch.bfloat16)
         bias = random((count,), torch.bfloat16, 77)
         expected = xs[ctx.rank].clone()
@@ -108,10 +108,10 @@ def test_a_huge_or_non_finite_value_harms_only_its_block(ctx):
         result = allreduce(x, codec=codec)
         assert_same_bits(result[[0, 2, 3]], clean[[0, 2, 3]], codec)
         assert (result[3] == 0).all()
-        if value == 1e30:
+        if value == 1e30 and codec != "fp16":
             assert result[1, 7].item() == pytest.approx(1e30, rel=0.07)
         else:
-            assert not (result[1, 7] if codec == "bf16" else result[1]).isfinite().any()
+            assert not (result[1, 7] if codec in CASTS else result[1]).isfinite().any()
 
 
 @on_ranks(2)

@@ -31,8 +31,13 @@ def test_operators_signatures_flags_and_variables():
 
 def test_a_tuning_file():
     ranges = [(65536, "push_one_shot"), (524288, "push_two_shot"), (16777216, "pull_two_shot")]
+    ranges = [_tuning.Range(*each) for each in ranges]
     assert _tuning.read(STORED / "tuning-1.json") == [
         _tuning.Tuning("cuda", "8 x NVIDIA H100 80GB HBM3, peer memory", ranges, 16777216)
+    ]
+    ranges = [_tuning.Range(16384, "push_one_shot"), _tuning.Range(8388608, "push_in_turns", 2)]
+    assert _tuning.read(STORED / "tuning-2.json") == [
+        _tuning.Tuning("cuda", "4 x NVIDIA L40S, peer memory over PCIe", ranges, None, True)
     ]
 
 

@@ -109,10 +109,10 @@ def test_tune_writes_the_kernels_that_it_reports(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert tuning.hardware in lines
     assert tuning.hardware.startswith("2 x ")
-    rows = [line.split() for line in lines if " KiB" in line]
+    rows = [line.split() for line in lines if line.split()[1:2] == ["KiB"]]
     assert [row[0] for row in rows] == ["2", "3", "4", "6", "8"]
     for row in rows:
-        assert row[-1] == next(kernel for end, kernel in tuning.ranges if int(row[0]) * 1024 <= end)
+        assert row[-1] == next(r.kernel for r in tuning.ranges if int(row[0]) * 1024 <= r.up_to)
 
 
 def test_mistakes_are_refused_before_any_work(tmp_path, capsys):

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 import mylib
+from every_call import connect, has_nccl_windows
+from mylib import _tuning
 from mylib.testing import on_ranks
 from reference import (
     DTYPES,
@@ -76,10 +78,12 @@ def test_deterministic_keeps_the_bits(ctx):
 
 @on_ranks(2)
 def test_the_default_threshold_and_a_large_strided_message(ctx):
-    x = torch.empty(8 * MIB // 4 + 1, device="cuda")
+    by_generation = {8: 8, 9: 64}.get(torch.cuda.get_device_capability()[0], 128)
+    limit = 8 * MIB if "over PCIe" in ctx.comm.hardware else by_generation * MIB
+    x = torch.empty(limit // 4 + 1, device="cuda")
     assert [ctx.comm.explain(t).route for t in (x[:-1], x)] == ["custom", "nccl"]
     assert ctx.comm.explain(x[:1], algorithm="nccl").algorithm == "nccl"
-    check_layouts(ctx, (2100, 1101), torch.int64, ["reversed", "dense"], "dense")
+    check_layouts(ctx, (2100, 1101), torch.int64, ["reversed", "dense"], "dense", algorithm="nccl")
     check_call(ctx, inputs(ctx, (0,)), algorithm="nccl")
 
 
@@ -138,3 +142,40 @@ def test_beside_torchs_own_nccl(ctx):
         assert_same_bits(theirs, reduce(xs))
     dist.destroy_process_group(group)
     assert len(set(re.findall(r"\S*/libnccl\.so\S*", Path("/proc/self/maps").read_text()))) == 1
+
+
+@on_ranks(2, 4)
+def test_sums_through_a_symmetric_window(ctx):
+    with connect(ctx, "nccl_window") as comm:
+        name = {"group_name": comm.name}
+        for dtype, count in itertools.product(DTYPES, (0, 1, 1001, 300_000)):
+            xs, bias = inputs(ctx, (count,), dtype), random((count,), dtype, 77)
+            x = xs[ctx.rank].cuda()
+            is_served = count > 0 and dtype.is_floating_point and dtype != torch.float64
+            assert ("window" in comm.explain(x).reason) == is_served
+            assert_within_rounding(allreduce(x, bias.cuda(), **name), xs, "sum", bias)
+        # This is more than the window holds. Its sums are exact in any order.
+        whole = (torch.arange(4200 * 4100, device="cuda") % 1021).float().view(4200, 4100)
+        for x in (whole.clone(), whole.T.contiguous().T if ctx.rank else whole.clone()):
+            allreduce_(x.mul_(ctx.rank + 1), **name)
+            assert torch.equal(x, whole * sum(range(ctx.world_size + 1)))
+
+
+@on_ranks(2)
+def test_a_window_never_serves_a_deterministic_group(ctx):
+    with mylib.init(name="exact", max_bytes=0, nccl_window=True, deterministic=True) as comm:
+        xs = inputs(ctx, (5000,))
+        assert "window" not in comm.explain(xs[0].cuda()).reason
+        check_call(ctx, xs, group_name="exact")
+
+
+@on_ranks(2)
+def test_a_missing_window_is_an_error_only_if_the_user_asked_for_it(ctx):
+    if has_nccl_windows():
+        pytest.skip("needs an NCCL before 2.29.7")
+    with pytest.raises(RuntimeError, match=r"nccl_window is not available.*needs NCCL 2\.29\.7"):
+        mylib.init(name="window", nccl_window=True)
+    with mylib.init(name="window", tuning=_tuning.Tuning("cuda", "", [], 0, True)) as comm:
+        xs = inputs(ctx, (5000,))
+        assert comm.explain(xs[0].cuda()).route == "nccl"
+        assert_within_rounding(allreduce(xs[ctx.rank].cuda(), group_name="window"), xs)

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-MODEL = Path(__file__).parents[1] / "model" / "protocol.pml"
+MODELS = Path(__file__).parents[1] / "model"
 WRONG_SUM, HANG = "assertion violated", "invalid end state"
 
 pytestmark = pytest.mark.skipif(not shutil.which("spin"), reason="needs Spin (Debian: spin)")
 
 
-def check(folder, macros, optimization):
+def check(folder, macros, optimization, model="protocol"):
     for command in (
-        ["spin", *(f"-D{macro}" for macro in macros.split()), "-a", MODEL],
+        ["spin", *(f"-D{macro}" for macro in macros.split()), "-a", MODELS / f"{model}.pml"],
         ["cc", "-w", optimization, "-DSAFETY", "-DCOLLAPSE", "-o", "pan", "pan.c"],
         ["./pan", "-n", "-w22"],
     ):
@@ -66,3 +66,18 @@ def test_no_wrong_sum_and_no_hang(searches, fault):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_seeded_bug_is_found(searches, bug):
     assert f"pan:1: {BUGS[bug]}" in searches[bug].result()
+
+
+SMALL_MODELS = {
+    "roll_call": {"AT_ONCE": HANG},
+    "turns": dict.fromkeys(["RELAXED_FLAGS", "NO_HEADER_WAIT", "NO_MIDDLE_BARRIER"], WRONG_SUM),
+}
+
+
+@pytest.mark.parametrize("model", SMALL_MODELS)
+def test_a_small_model_holds_and_each_of_its_seeded_bugs_is_found(tmp_path, model):
+    report = check(tmp_path, "", "-O0", model)
+    assert "errors: 0" in report, report
+    assert "Search not completed" not in report, report
+    for bug, finding in SMALL_MODELS[model].items():
+        assert f"pan:1: {finding}" in check(tmp_path, bug, "-O0", model), bug

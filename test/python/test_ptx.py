@@ -11,7 +11,7 @@ import ptx
 FILES_OF_THE_PROTOCOL = [
     *("control_kernels", "message_kernels", "peer_exchange", "sum_kernels", "fused_norm"),
     *("streamed_two_shot", "push_embedding", "flagged_embedding", "streamed_bags"),
-    *("push_moves", "streamed_moves"),
+    *("push_moves", "streamed_moves", "push_in_turns", "probe_kernels"),
 ]
 
 
@@ -35,7 +35,9 @@ def faults_in(text):
     instructions = ptx.parse(text)
     accesses = ptx.trace(text)
     releasing = {each.function for each, _ in accesses if {"release", "sys"} <= set(each.parts)}
-    faults = [i for i in instructions if i.parts[0] in ("fence", "membar") and "sys" not in i.parts]
+    # The fence that publishes a cluster's barrier concerns only shared memory.
+    fences = [i for i in instructions if i.parts[0] in ("fence", "membar")]
+    faults = [each for each in fences if not {"sys", "mbarrier_init"}.intersection(each.parts)]
     for each, targets in accesses:
         # A rank may fill its own heap with plain stores, and then release a flag.
         staged = each.parts[0] == "st" and targets == {"own heap"} and each.function in releasing
@@ -100,6 +102,7 @@ ORDERINGS = {
     "pullOneShotKernel": {*FLAGS, "wait"},
     "pullTwoShotKernel": {*FLAGS, "wait"},
     "streamedTwoShotKernel": {*FLAGS, "wait"},
+    "pushInTurnsKernel": {*FLAGS, "wait"},
     "streamedBagsKernel": {*FLAGS, "wait"},
     "flaggedEmbeddingKernel": {*FLAGS, "wait"},
     "pushMovesKernel": {*HEADERS, "wait"},

@@ -19,6 +19,9 @@ CALLS = [
     *on_route("nccl", "push_gather", "push_scatter", "staged_scatter", "uneven_alltoall"),
     *on_route("nccl", "push", "streamed", "bags", "sparse", "norm", "linear"),
     *on_route("nccl_beside_heaps", "push", "push_lookup"),
+    *on_route("host", "lossless"),
+    *on_route("in_turns", "two_shot", "chunks", "streamed", "lossless", "norm"),
+    *on_route("nccl_window", "push", "norm_chunks"),
 ]
 
 
@@ -51,7 +54,11 @@ def test_a_rank_that_leaves(ctx, route, kind):
 
 @pytest.mark.parametrize(
     ("route", "kind"),
-    [*on_route("default", "push_lookup", "bags", "sparse"), *on_route("across_hosts", "push")],
+    [
+        *on_route("default", "push_lookup", "bags", "sparse"),
+        *on_route("across_hosts", "push"),
+        *on_route("nccl_window", "push"),
+    ],
 )
 @on_ranks(2)
 def test_a_rank_that_is_late(ctx, route, kind):
@@ -65,7 +72,7 @@ def test_a_rank_that_is_late(ctx, route, kind):
 
 
 @needs_gpu
-@pytest.mark.parametrize("route", ["default", "host", "nccl", "across_hosts"])
+@pytest.mark.parametrize("route", ["default", "host", "nccl", "nccl_window", "across_hosts"])
 @on_ranks(2)
 def test_replays_are_right_until_close(ctx, route):
     with connect(ctx, route) as comm:

@@ -13,8 +13,18 @@ import torch
 import torch.distributed as dist
 
 import mylib
-from every_call import KINDS, ROUTES, connect, error_of, is_poisoned, on_route, prepare
+from every_call import (
+    KINDS,
+    ROUTES_OF_SUMS,
+    connect,
+    error_of,
+    is_poisoned,
+    on_route,
+    options_of,
+    prepare,
+)
 from mylib.testing import Ranks, on_ranks
+from reference import needs_gpu
 from test_graphs import capture
 
 # The route, and whether the calls are replayed. One rank is killed in each.
@@ -73,17 +83,17 @@ def call_until_it_fails(comm, calls):
         return str(error)
 
 
-def lose_one_rank_after_another(ctx, seed, victims, folder):
+def lose_one_rank_after_another(ctx, seed, victims, folder, ways, all_kinds):
     """Writes down how long each death took to notice, since most ranks return nothing."""
     store = dist.FileStore(str(folder / "store"), -1)
     shared, alive = random.Random(seed), list(range(ctx.world_size))
-    for victim, (route, replayed) in zip(victims, WAYS, strict=True):
+    for victim, (route, replayed) in zip(victims, ways, strict=True):
         on_gpu = ctx.device.type == "cuda"
         members = {"rank": alive.index(ctx.rank), "world_size": len(alive)}
-        options = ROUTES[route] if on_gpu else {}
+        options = options_of(route) if on_gpu else {}
         name = f"without {victim}"
         with mylib.init(device=ctx.device, store=store, name=name, **members, **options) as comm:
-            kinds = shared.sample([k for k in KINDS if not (replayed and k == "sparse")], 3)
+            kinds = shared.sample([k for k in all_kinds if not (replayed and k == "sparse")], 3)
             calls = make_calls(comm, kinds, replayed and on_gpu)
             assert all(torch.equal(*pair) for pair in calls())
             delay = shared.uniform(0.001, 0.3)
@@ -97,21 +107,37 @@ def lose_one_rank_after_another(ctx, seed, victims, folder):
             assert re.search(f"rank {alive.index(victim)} has exited", error), error
             del calls
         alive.remove(victim)
-    with mylib.init(device=ctx.device, store=store, name="alone", rank=0, world_size=1) as comm:
+    with mylib.init(
+        device=ctx.device,
+        store=store,
+        name="left",
+        rank=alive.index(ctx.rank),
+        world_size=len(alive),
+    ) as comm:
         assert all(torch.equal(*pair) for pair in make_calls(comm, KINDS, replayed=False)())
 
 
-def test_survivors_name_the_killed_rank_and_start_again(seed, tmp_path):
-    victims = random.Random(seed).sample(range(WORLD_SIZE), len(WAYS))
-    with Ranks(WORLD_SIZE, killable=True) as ranks:
-        ranks.run(
-            lose_one_rank_after_another, seed, victims, tmp_path, may_exit=victims, timeout=300
-        )
-    noticed = [float(file.read_text()) for file in tmp_path.glob("noticed *")]
+def check_kills(seed, folder, world_size, ways, kinds):
+    victims = random.Random(seed).sample(range(world_size), len(ways))
+    with Ranks(world_size, killable=True) as ranks:
+        arguments = seed, victims, folder, ways, kinds
+        ranks.run(lose_one_rank_after_another, *arguments, may_exit=victims, timeout=300)
+    noticed = [float(file.read_text()) for file in folder.glob("noticed *")]
     print(f"The slowest of {len(noticed)} survivors took {max(noticed):.2f} s")
-    assert len(noticed) == sum(range(WORLD_SIZE))
+    assert len(noticed) == sum(range(world_size - len(ways), world_size))
     assert min(noticed) > 0
     assert max(noticed) < 5
+
+
+def test_survivors_name_the_killed_rank_and_start_again(seed, tmp_path):
+    check_kills(seed, tmp_path, WORLD_SIZE, WAYS, list(KINDS))
+
+
+@needs_gpu
+@pytest.mark.parametrize("route", ROUTES_OF_SUMS)
+def test_a_rank_is_killed_in_turns_or_in_a_window(route, tmp_path):
+    ways = [(route, False), (route, True)]
+    check_kills(0, tmp_path, 4, ways, ["push", "lossless", "norm_chunks"])
 
 
 def pids_of(ctx):

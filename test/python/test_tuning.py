@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import mylib
-from mylib import _tune, _tuning
+from mylib import _alternatives, _tune, _tuning
+from mylib._tuning import Range
 from mylib.testing import on_ranks
 from reference import KIB, MIB, check_call, inputs, needs_gpu
 
@@ -28,7 +29,10 @@ VERSION_1 = """{
 }
 """
 ABACUS = _tuning.Tuning(
-    "cuda", "8 x Abacus, peer memory", [(65536, "push_one_shot"), (MIB, "pull_two_shot")], 16 * MIB
+    "cuda",
+    "8 x Abacus, peer memory",
+    [Range(65536, "push_one_shot"), Range(MIB, "pull_two_shot")],
+    16 * MIB,
 )
 
 
@@ -52,7 +56,9 @@ DAMAGES = [
     ('"device": "cuda", ', "", "groups[0] lacks the key 'device'"),
     ('"comment": "kept"', '"max_bytes": 0', "groups[0] has 'max_bytes' twice"),
     ('"version": 1,', "", "the top level lacks the key 'version'"),
-    ('"version": 1', '"version": 2', "version is 2, and this release reads 1"),
+    ('"version": 1', '"version": 3', "version is 3, and this release reads 1 to 2"),
+    ('"comment": "kept"', '"nccl_window": 1', "groups[0].nccl_window must be true or false, not 1"),
+    ("65536,", '65536, "blocks": 0,', "groups[0].ranges[0].blocks must be at least 1"),
     ("mylib tuning", "mylib bench", "format must be one of mylib tuning"),
     ("ü", "\udcfc", "line 2 is not Unicode"),
     (VERSION_1, "[]", "the top level must be an object"),
@@ -72,12 +78,12 @@ def test_adding_a_group_keeps_the_rest(tmp_path):
     path = tmp_path / "tuning.json"
     path.write_text(VERSION_1, encoding="utf-8")
     path.chmod(0o640)
-    other = _tuning.Tuning("cpu", "2 x Fingers", [(10, "pull_one_shot")])
+    other = _tuning.Tuning("cpu", "2 x Fingers", [Range(10, "pull_one_shot", 3)], nccl_window=True)
     for _ in range(2):
         _tuning.add(path, other)
     assert _tuning.read(path) == [ABACUS, other]
     stored = json.loads(path.read_bytes())
-    assert stored | {"groups": stored["groups"][:1]} == json.loads(VERSION_1)
+    assert stored | {"groups": stored["groups"][:1], "version": 1} == json.loads(VERSION_1)
     assert os.listdir(tmp_path) == [path.name]
     assert path.stat().st_mode & 0o777 == 0o640
 
@@ -90,11 +96,34 @@ def test_winners_become_ranges():
         4: {"pull_two_shot": 12.0, "nccl": 9.0},
     }
     tuning = _tune.tuning_of(_tune.Measured("cuda", "any", "", times, False))
-    assert (tuning.ranges, tuning.max_bytes) == ([(2, "push_one_shot"), (4, "pull_two_shot")], 3)
+    assert tuning.ranges == [Range(2, "push_one_shot"), Range(4, "pull_two_shot")]
+    assert (tuning.max_bytes, tuning.nccl_window) == (3, False)
     del times[4]
     for is_left_to_nccl, max_bytes in [(False, None), (True, 3)]:
         measured = _tune.Measured("cuda", "any", "", times, is_left_to_nccl)
         assert _tune.tuning_of(measured).max_bytes == max_bytes
+
+
+def test_blocks_and_a_window_are_chosen_where_they_win():
+    times = {
+        1: {"pull_two_shot": 5.0, "push_in_turns": 9.0, "nccl": 9.0, "nccl_window": 9.5},
+        2: {"pull_two_shot": 20.0, "push_in_turns/2": 10.0, "nccl": 15.0, "nccl_window": 14.0},
+        3: {"pull_two_shot": 40.0, "push_in_turns/2": 20.0, "nccl": 25.0, "nccl_window": 18.0},
+    }
+    measured = _tune.Measured("cuda", "any", "", times, False)
+    ranges = [Range(1, "pull_two_shot"), Range(3, "push_in_turns", 2)]
+    assert _tune.tuning_of(measured) == _tuning.Tuning("cuda", "any", ranges, 2, True)
+    report = _tune._report(measured, _tune.tuning_of(measured)).splitlines()
+    assert [row.split()[-1] for row in report[-3:-1]] == ["push_in_turns/2", "nccl_window"]
+    assert report[-1].startswith("NCCL is faster above 2 B")
+
+
+def test_only_a_clear_gain_is_advised():
+    times = {_alternatives.USUAL: 105.0, "NCCL": 100.0}
+    assert _alternatives.advice(MIB, times) is None
+    what, remedy = _alternatives.advice(MIB, times | {"host memory": 50.0})
+    assert what == "at 1 MiB, a sum would be 2.1 times as fast through host memory"
+    assert "MYLIB_TRANSPORT=host" in remedy
 
 
 def measured_with_noise(seed, times_at):
@@ -128,14 +157,15 @@ def test_a_real_crossover_shows_through_noise():
     times = {size: {"pull_one_shot": 2.0**size, "pull_two_shot": 45.0} for size in range(1, 11)}
     for seed in range(20):
         first, second = _tune.tuning_of(measured_with_noise(seed, times)).ranges
-        assert first in [(5, "pull_one_shot"), (6, "pull_one_shot")]
-        assert second == (10, "pull_two_shot")
+        assert first in [Range(5, "pull_one_shot"), Range(6, "pull_one_shot")]
+        assert second == Range(10, "pull_two_shot")
 
 
 def write(ctx, folder, ranges, hardware=None, max_bytes=None):
     """Only rank 0 has the file."""
     path = folder / f"{ctx.rank}" / "mylib" / "tuning.json"
     if ctx.rank == 0:
+        ranges = [Range(*each) for each in ranges]
         tuning = _tuning.Tuning(ctx.device.type, hardware or ctx.comm.hardware, ranges, max_bytes)
         _tuning.add(path, tuning)
     return path
@@ -168,7 +198,9 @@ def test_each_kernel_can_be_chosen_and_max_bytes_is_a_default(ctx, tmp_path):
     kernels = ["push_two_shot", "pull_two_shot", "push_one_shot", "pull_one_shot"]
     path = write(ctx, tmp_path, list(zip(sizes, kernels, strict=True)), max_bytes=256 * KIB)
     assert kernels_of(ctx, sizes, tuning=path, max_bytes=MIB) == kernels
-    assert kernels_of(ctx, sizes, tuning=path, deterministic=True) == [*kernels[:3], ""]
+    assert kernels_of(ctx, sizes, tuning=path, deterministic=True)[:3] == kernels[:3]
+    with mylib.init(name="tuned", tuning=path) as comm:
+        assert comm.explain(torch.empty(MIB // 4, device="cuda")).route == "nccl"
 
 
 @on_ranks(2)

@@ -75,7 +75,7 @@ def test_a_bad_value_is_named(monkeypatch, name):
 
 
 def test_every_codec_is_offered():
-    assert set(settings.CODECS) == {"none", *mylib._codec._BLOCK_BYTES}
+    assert set(settings.CODECS) == set(mylib._codec._CODECS)
 
 
 # Discovery

@@ -20,8 +20,8 @@ class BackendOptions(_torch_distributed.Options):
     Args:
         codec: For every sum and average of floating tensors, in allreduce and reduce-scatter.
         timeout: The longest wait for a peer, in seconds. Default: the group's own.
-        deterministic, max_bytes, transport, max_blocks: As in `mylib.init`. The last three are
-            for GPUs.
+        deterministic, max_bytes, transport, max_blocks, nccl_window: As in `mylib.init`. The last
+            four are for GPUs.
     """
 
     codec: str = "none"
@@ -30,14 +30,12 @@ class BackendOptions(_torch_distributed.Options):
     max_bytes: int | None = None
     transport: str = "auto"
     max_blocks: int | None = None
+    nccl_window: bool | None = None
 
     def __post_init__(self) -> None:
         _torch_distributed.Options.__init__(self, NAME)
-        if self.codec != "none":
-            _codec.check_codec(self.codec)
-        _init.settings_of(
-            self.timeout, self.max_bytes, self.deterministic, self.transport, self.max_blocks
-        )
+        _codec.check_codec(self.codec)
+        _init.settings_of(**self._for_init("cuda"))
         if self.transport not in _TRANSPORTS:
             raise ValueError(f"transport must be one of {_TRANSPORTS}, not {self.transport!r}")
 
@@ -68,7 +66,8 @@ class BackendOptions(_torch_distributed.Options):
         if device_type == "cpu":
             return shared
         return shared | {
-            name: getattr(self, name) for name in ("max_bytes", "transport", "max_blocks")
+            name: getattr(self, name)
+            for name in ("max_bytes", "transport", "max_blocks", "nccl_window")
         }
 
 

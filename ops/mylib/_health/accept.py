@@ -5,7 +5,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from mylib import _commands, _stored, _timing
+from mylib import _alternatives, _commands, _stored, _timing
 from mylib._health import links, running
 from mylib._health.operators import check_operators, sizes_for
 from mylib._health.report import Report, check_is_report
@@ -15,6 +15,8 @@ from mylib.testing import Context
 
 # For all that --seconds does not cover, on a slow machine.
 _SPARE_SECONDS = 900
+# At these sizes, the link decides a call's time.
+_LARGE_SIZES = [4 * _timing.MIB, 32 * _timing.MIB]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +57,7 @@ def main(options: argparse.Namespace) -> int:
         "operators": check_operators,
         "stress": check_under_stress,
         "soak": check_random_calls,
+        "alternatives": try_alternatives,
         running.TIMES: take_times,
     }
     seconds = options.timeout or options.seconds + _SPARE_SECONDS
@@ -76,6 +79,20 @@ def check_random_calls(context: Context, options: argparse.Namespace) -> Report:
     report.note("Random calls", "All right", lines[0])
     for number, line in enumerate(line for line in lines if line.startswith("No ")):
         report.note("Random calls", f"Left out ({number + 1})", line)
+    return report
+
+
+def try_alternatives(context: Context, options: argparse.Namespace) -> Report:
+    report = Report()
+    if context.device.type == "cpu" or context.world_size == 1:
+        return report
+    measured = _alternatives.measure(context, options.tuning, _alternatives.ALL, _LARGE_SIZES)
+    for size, times in measured.items():
+        section = f"Microseconds for an eager sum of {_timing.size_name(size)}, by its route"
+        for name, time in times.items():
+            report.note(section, name, f"{time:.1f}")
+        if advice := _alternatives.advice(size, times):
+            report.warn(*advice)
     return report
 
 

@@ -71,6 +71,7 @@ def _patterns(context: Context, stack: contextlib.ExitStack) -> Iterator[_Patter
             if comm.explain(x).kernel == kernel:
                 yield _Pattern(kernel, comm, public.car_allreduce, x, total)
                 yield _Pattern(kernel, comm, public.car_allreduce, x, total, lent)
+    comm = context.comm
     coded = functools.partial(public.car_allreduce, codec="bf16")
     gather = functools.partial(public.car_allgather, world_size=context.world_size)
     for size in (min(_SIZES), max(_SIZES)):

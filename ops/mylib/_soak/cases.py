@@ -14,7 +14,7 @@ from mylib._native import public
 
 _FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 _INTEGERS = [torch.int32, torch.int64]
-_CODECS = ["bf16", "fp8", "int8", "int6", "int4"]
+_CODECS = ["bf16", "fp8", "int8", "int6", "int4", "fp16"]
 # Of float32, more than one kernel takes.
 _LONGEST = 5_000_000
 _USUAL_LONGEST = 2**18
@@ -111,7 +111,7 @@ class Maker:
         coded = dtype.is_floating_point and op in ("sum", "avg") and self._shared.random() < 0.4
         options = {
             "op": op,
-            "codec": pick(_CODECS) if coded else "none",
+            "codec": pick(_CODECS) if coded else pick(["none", "none", "lossless"]),
             "algorithm": "nccl" if in_nccl else pick(["auto", "auto", "one_shot", "two_shot"]),
             "group_name": name,
         }
@@ -288,7 +288,7 @@ def _reduced(inputs: Sequence[Tensor], bias: Tensor | None, op: str, codec: str)
     wide = torch.float32 if dtype.itemsize == 2 else dtype
 
     def as_sent(values: Tensor) -> Tensor:
-        if codec != "none":
+        if codec in _CODECS:
             values = public.car_decode(public.car_encode(values, codec), codec, values.shape)
         return values.to(wide)
 

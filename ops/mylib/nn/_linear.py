@@ -217,8 +217,7 @@ class RowParallelLinear(_ParallelLinear):
         dtensor: bool | DeviceMesh = False,
         _source: nn.Linear | None = None,
     ) -> None:
-        if codec != "none":
-            check_codec(codec)
+        check_codec(codec)
         shape = [out_features, in_features]
         super().__init__(shape, bias, multiple_of, group_name, device, dtype, dtensor, _source)
         self.input_is_parallel, self.codec = input_is_parallel, codec

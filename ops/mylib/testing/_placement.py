@@ -59,7 +59,11 @@ def environment_of(name: str, rank: int, world_size: int) -> dict[str, str]:
     if name in (MPS, TIME_SLICED):
         variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         # NCCL refuses two ranks on one GPU, unless it is told not to or takes them for two hosts.
-        if not nccl_shares_gpus():
+        if nccl_shares_gpus():
+            # All ranks' kernels of NCCL must fit on the GPU at once, and multicast needs several.
+            defaults = {"NCCL_MAX_CTAS": str(max(64 // world_size, 1)), "NCCL_NVLS_ENABLE": "0"}
+            variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
+        else:
             variables["NCCL_HOSTID"] = f"mylib-test-{rank}"
     if name == MPS:
         # With a third of a GPU, cuBLAS 13.1 leaves parts of some products unwritten.

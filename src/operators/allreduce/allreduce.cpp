@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "format/codec.h"
 #include "operators/checks.h"
 
 namespace car {
@@ -55,7 +56,8 @@ AllreduceSpec checkedSpec(const TensorView& input, const AllreduceOptions& optio
           .op = options.op,
           .algorithm = options.algorithm,
           .biasCount = options.bias ? countOf(*options.bias) : 0,
-          .codec = options.codec};
+          .codec = unlessLossless(options.codec),
+          .isLossless = options.codec == Codec::kLossless};
 }
 
 Allreduce checkedAllreduce(const TensorView& input, const TensorView& output,

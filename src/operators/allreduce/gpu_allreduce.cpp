@@ -31,14 +31,17 @@ PeerInput peerInputOf(const GpuCall& on, const FusedTask& task, bool mayReadInPl
   return input;
 }
 
-void allreduceFused(const GpuCall& on, const Allreduce& call) {
+void allreduceFused(const GpuCall& whole, const Allreduce& call) {
+  Group grids = whole.group;
+  grids.maxBlocks = std::min<uint32_t>(grids.maxBlocks, call.schedule.blocks);
+  const GpuCall on = whole.with(whole.resources, grids, whole.route, whole.stream);
   CudaCompute compute(on.stream);
   const size_t bytes = bytesOf(call.spec);
   // A separate kernel for the poison would break the chain of dependent launches.
   const bool lastPoisonsAll = bytes <= kMostPoisonedByBlock && call.output.isFlat(kVectorBytes);
-  on.awaitPeersInBackground();
+  whole.awaitPeersInBackground();
   forEachChunk(call, kChunkBytes, compute, on.resources.scratch, [&](const Chunk& chunk) {
-    FusedCall fused = fusedCallOf(on, chunk, call.schedule.method, call.spec.codec);
+    FusedCall fused = fusedCallOf(on, chunk, call.schedule.method, call.spec.askedCodec());
     if (FusedTask& task = fused.task; lastPoisonsAll) {
       task.poisoned = call.output.data;
       task.poisonedBytes = task.output + task.bytes == call.output.data + bytes ? bytes : 0;
@@ -48,6 +51,24 @@ void allreduceFused(const GpuCall& on, const Allreduce& call) {
   if (!lastPoisonsAll && bytes > kChunkBytes) {
     on.poisonIfFailed(call.output);
   }
+}
+
+// Symmetric kernels need the same place in a window on all ranks, which no user's tensor has.
+void allreduceInWindow(const GpuCall& on, const Allreduce& call, NcclExchange& exchange) {
+  CudaCompute compute(on.stream);
+  std::byte* window = on.resources.nccl->window();
+  const auto most = static_cast<int64_t>(NcclLink::kWindowBytes / elementBytes(call.spec.dtype));
+  AllreduceSpec part = call.spec;
+  for (int64_t begin = 0; begin < call.spec.count; begin += most) {
+    part.count = std::min(most, call.spec.count - begin);
+    const size_t offset = begin * elementBytes(part.dtype);
+    call.input.isFlat() ? exchange.copy(window, {call.input.data + offset, bytesOf(part)})
+                        : compute.pack(call.input, begin, part.count, window);
+    exchange.allreduce(window, window, part);
+    call.output.isFlat() ? exchange.copy(call.output.data + offset, {window, bytesOf(part)})
+                         : compute.unpack(window, call.output, begin, part.count);
+  }
+  addBias(call, compute, on.resources.scratch);
 }
 
 // NCCL takes the message whole, since chunks would cost every rank speed for the sake of one whose
@@ -97,7 +118,9 @@ void Allreduce::queueOnGpu(const GpuCall& on) const {
   if (schedule.route == Route::kHierarchical) {
     on.overNccl(poison, [&](NcclExchange& exchange) { allreduceByHosts(on, *this, exchange); });
   } else if (schedule.method == Method::kNcclAllreduce) {
-    on.overNccl(poison, [&](NcclExchange& exchange) { allreduceInNccl(on, *this, exchange); });
+    const auto sum =
+        usesNcclWindow(on.resources.topology, spec) ? allreduceInWindow : allreduceInNccl;
+    on.overNccl(poison, [&](NcclExchange& exchange) { sum(on, *this, exchange); });
   } else if (rowOf(schedule.method).form != Form::kStaged) {
     allreduceFused(on, *this);
   } else {

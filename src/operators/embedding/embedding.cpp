@@ -1,6 +1,7 @@
 #include "operators/embedding/embedding.h"
 
 #include "format/bad_index.h"
+#include "format/codec.h"
 #include "format/hash.h"
 #include "operators/checks.h"
 
@@ -193,7 +194,7 @@ EmbeddingBags checkedBags(std::span<const Shard> shards, const TensorView& indic
       result,
       options.mode,
       options.outOfRange,
-      options.codec,
+      unlessLossless(options.codec),
       options.scatter,
       {Operator::kEmbeddingBags, result.count, output.dtype, {}, options.codec, digest.value()}};
 }

@@ -108,12 +108,9 @@ bool hasSmallClusters(const blas::Algorithm& algorithm) {
 }
 
 bool isUnderMps(int gpu) {
-  int enabled = 0;
   // Drivers before CUDA 12.3 do not know this attribute.
-  if (cudaDeviceGetAttribute(&enabled, cudaDevAttrMpsEnabled, gpu) != cudaSuccess) {
-    cudaGetLastError();
-  }
-  return enabled != 0 || std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") != nullptr;
+  return optionalAttributeOf(gpu, cudaDevAttrMpsEnabled).value_or(0) != 0 ||
+         std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") != nullptr;
 }
 
 }  // namespace

@@ -32,7 +32,7 @@ Schedule TilePlan::scheduleOf(const Topology& topology, const AllreduceSpec& til
   if (route != Route::kCustom) {
     return schedule(topology, tile);
   }
-  return {route, chooseKernel(topology, tile, several).method};
+  return customSchedule(topology, tile, several);
 }
 
 }  // namespace car

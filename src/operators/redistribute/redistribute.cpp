@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "format/codec.h"
 #include "format/hash.h"
 
 namespace car {
@@ -203,6 +204,7 @@ Rearrangement checkedBroadcast(const TensorView& tensor, int root, Member self) 
 }
 
 CallPlan Rearrangement::plan(const Topology& topology) {
+  spec.codec = unlessLossless(spec.codec);
   const MoveSchedule chosen = schedule(topology, spec);
   method = chosen.method;
   size_t bytes = spec.whole * elementBytes(spec.dtype);

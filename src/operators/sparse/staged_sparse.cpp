@@ -25,7 +25,7 @@ class SparseSum {
   SparseSum(const SparseAllreduce& call, const Steps& steps)
       : call_(call),
         steps_(steps),
-        codec_(call.options.codec),
+        codec_(unlessLossless(call.options.codec)),
         dtype_(elementBytes(call.values.dtype) == 2 ? DType::kFloat32 : call.values.dtype),
         width_(isCoded() ? roundUp<int64_t>(call.width, kBlockElements) : call.width),
         bytesOnWire_(isCoded() ? codeBytes(codec_, width_) : width_ * elementBytes(dtype_)),
