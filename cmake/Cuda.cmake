@@ -61,6 +61,9 @@ list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
+# Beside a second toolkit, CMake could otherwise link that one's runtime.
+find_library(CUDA_cudart_static_LIBRARY cudart_static PATHS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES}
+             NO_DEFAULT_PATH)
 find_package(CUDAToolkit REQUIRED)
 # CMake knows these from 3.25.2 on, and Debian 12 has 3.25.1.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -13,30 +13,32 @@ struct Slice {
   uint32_t count;
 };
 
+/// What most kernels need comes first, as in a Group.
 struct FusedTask {
   CAR_INLINE uint32_t vectors() const { return divideUp<uint32_t>(bytes, kVectorBytes); }
 
-  Signature signature;
   /// The input and the output are aligned to a vector, and may be the same.
   const std::byte* input;
   std::byte* output;
   uint32_t bytes;
-  Reduction reduction;
-  /// A failure poisons this range. A call's last kernel fails if any has, so it can poison for all.
-  std::byte* poisoned;
-  uint32_t poisonedBytes;
-
-  // The rest is set with the grid. Computing the slices on the host saves a kernel 1 to 3 us.
-
   /// The first of this many blocks of a push only exchanges the headers, and the others are idle.
-  uint32_t headerBlocks = 0;
+  uint16_t headerBlocks = 0;
   /// This is kWarp if each block's last warp calls the roll.
-  uint32_t rollCallThreads = 0;
+  uint16_t rollCallThreads = 0;
+  Signature signature;
+
+  // The host computes the slices, which saves a kernel 1 to 3 us.
+
   /// No slice has more vectors than this.
   uint32_t longest = 0;
   Slice own{};
   /// The peers' slices are in the order of `Group::peerAt`.
   Slice foreign[kMaxPeers - 1]{};
+
+  Reduction reduction;
+  /// A failure poisons this range. A call's last kernel fails if any has, so it can poison for all.
+  std::byte* poisoned;
+  uint32_t poisonedBytes;
 };
 
 struct FusedCall {

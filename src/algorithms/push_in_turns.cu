@@ -100,7 +100,7 @@ class Turns {
   // The slots of a whole chunk reach a few frames into the result area, which is otherwise unused.
   __device__ Place slot(int holder, int sender, uint32_t place) const {
     return holder == sender ? Place::toSelf(group_, place)
-                            : Place::inHeap(group_.heaps[holder], HeapMap::kStaging,
+                            : Place::inHeap(group_.heapOf(holder), HeapMap::kStaging,
                                             (sender * slices_.slice) + place);
   }
 

@@ -48,8 +48,8 @@ constexpr int kResidentBlocks = kBatch == 1 && (E::kIsElementwise || kCapacity <
 
 template <Source S, Epilogue E, int kCapacity, int kBatch>
 __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)  //
-    void pushOneShotKernel(CAR_PARAMETER Group group, CAR_PARAMETER FusedTask task,
-                           CAR_PARAMETER typename E::Args epilogueArgs,
+    void pushOneShotKernel(CAR_PARAMETER Group group, CAR_PARAMETER typename E::Args epilogueArgs,
+                           CAR_PARAMETER FusedTask task,
                            CAR_PARAMETER typename S::Args sourceArgs) {
   // A short lean push has a block for the headers, and no thread has a second vector.
   constexpr bool kOnce = E::kIsLean && kBatch == 1;
@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
   E epilogue(group, task, epilogueArgs);
   ThreadRange range = epilogue.range();
 
-  pdlWait(group, task, epilogueArgs, sourceArgs);
+  pdlWait(group, epilogueArgs, task.input, task.signature.count, sourceArgs);
   if constexpr (!kOnce) {
     letOtherBlocksLaunchDependents();
   } else if (blockIdx.x < task.headerBlocks) {
@@ -134,7 +134,7 @@ struct Launcher<Method::kPushOneShot> {
     if constexpr (!std::is_integral_v<typename E::Element>) {
       const auto inBatchesOf = [&]<int kBatch>() {
         launch<pushOneShotKernel<S, E, kCapacity, kBatch>, kCapacity>(call.grid, call.group,
-                                                                      call.task, epilogue, source);
+                                                                      epilogue, call.task, source);
         return true;
       };
       if (!call.isLong) {

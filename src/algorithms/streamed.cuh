@@ -166,7 +166,7 @@ class Phases {
     }
     const Fragment result =
         wire.finish(epilogue.reduction(), group_.worldSize, frameAt(own, place));
-    carrier_.store(Place::inHeap(group_.heaps[own], HeapMap::kResult, place), result);
+    carrier_.store(Place::inHeap(group_.ownHeap, HeapMap::kResult, place), result);
     carrier_.store(reduced(own, place), result);
   }
 
@@ -181,12 +181,12 @@ class Phases {
   __device__ Place staged(int sender, int owner, uint32_t place) const {
     return sender == owner
                ? Place::toSelf(group_, place)
-               : Place::inHeap(group_.heaps[sender], HeapMap::kStaging, frameAt(owner, place));
+               : Place::inHeap(group_.heapOf(sender), HeapMap::kStaging, frameAt(owner, place));
   }
 
   __device__ Place reduced(int owner, uint32_t place) const {
     return owner == group_.rank ? Place::toSelf(group_, place)
-                                : Place::inHeap(group_.heaps[owner], HeapMap::kResult, place);
+                                : Place::inHeap(group_.heapOf(owner), HeapMap::kResult, place);
   }
 
   const Group& group_;

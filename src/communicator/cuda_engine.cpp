@@ -79,7 +79,7 @@ class CudaEngine final : public Engine, public std::enable_shared_from_this<Cuda
   Mapping allocate(size_t bytes, HeldByGraphs held) override {
     const GpuScope scope(resources_.gpu);
     const BesideCapture besideCapture;
-    if (resources_.group.heaps[0] == nullptr || resources_.group.heapsOnHost) {
+    if (resources_.group.ownHeap == nullptr || resources_.group.heapsOnHost) {
       return allocateOnGpu(resources_.gpu, bytes);
     }
     PeerMemory memory(resources_.gpu);

@@ -9,8 +9,8 @@
 
 namespace car {
 
-__device__ inline Control& controlOf(const Group& group, unsigned rank) {
-  return *reinterpret_cast<Control*>(group.heaps[rank]);
+__device__ inline Control& controlOf(const Group& group, int rank) {
+  return *reinterpret_cast<Control*>(group.heapOf(rank));
 }
 
 __device__ inline Control& ownControl(const Group& group) {
@@ -28,7 +28,7 @@ __device__ inline uint64_t nanoseconds() {
 }
 
 __device__ inline bool hasHeaps(const Group& group) {
-  return group.heaps[0] != nullptr;
+  return group.ownHeap != nullptr;
 }
 
 /// A kernel is compiled for a capacity of 2, 4 or 8 ranks. Every group of that capacity has the

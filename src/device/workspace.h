@@ -58,8 +58,8 @@ struct alignas(4096) Control {
   /// For each barrier and block, a flag has the last step in which the peer's block got there.
   uint64_t flags[2][kMaxBlocks][kMaxPeers];
   RoundFlags rounds[kMaxBlocks];
-  /// For each block, this is the last grid in whose roll call the peer's block has answered.
-  uint64_t present[kMaxBlocks][kMaxPeers];
+  /// These are the last grids of the peers that have answered the roll call.
+  alignas(128) uint64_t present[kMaxPeers];
   Failure aborts[kMaxPeers];
   /// These are the last steps before which the peers have waited with one block.
   uint64_t arrivals[kMaxPeers];
@@ -165,26 +165,26 @@ struct PeerInput {
   uintptr_t seenAt[kMaxPeers];
 };
 
-/// The first argument of every kernel that takes part in the protocol.
+/// The first argument of every kernel that takes part in the protocol. What a small push needs
+/// comes first, since each line of arguments that a kernel reads is a miss in the constant cache.
 struct Group {
   int rank;
   int worldSize;
-  /// All heaps are null if the ranks can only use NCCL.
-  std::byte* heaps[kMaxPeers];
   State* state;
+  /// All heaps are null if the ranks can only use NCCL.
+  std::byte* ownHeap;
+  /// These are in the order of `peerAt`.
+  std::byte* peerHeaps[kMaxPeers];
   Status* status;
-  uint64_t timeoutTicks;
+  /// This buffer on the GPU holds what the rank sends to itself, up to a chunk.
+  std::byte* toSelf;
   uint64_t timeoutMs;
+  uint32_t timeoutTicks;
   /// This limit on a grid is the same on all ranks, and all their grids fit on the GPUs at once.
   uint32_t maxBlocks;
   /// Whether all ranks' kernels were built for Hopper or later, which also has clusters.
   bool dependentLaunch;
   bool heapsOnHost;
-  /// This buffer on the GPU holds what the rank sends to itself, up to a chunk.
-  std::byte* toSelf;
-  /// These repeat `heaps`, so that a kernel needs no rank to find one. Peers are by peer index.
-  std::byte* ownHeap;
-  std::byte* peerHeaps[kMaxPeers - 1];
 
   /// Returns the rank at a peer index. Each rank counts from the next rank on, so that all start at
   /// different links. Peer index `worldSize - 1` is the rank itself.
@@ -193,11 +193,15 @@ struct Group {
     return next < worldSize ? next : next - worldSize;
   }
 
+  CAR_INLINE std::byte* heapOf(int owner) const {
+    return peerHeaps[owner - rank - 1 + (owner > rank ? 0 : worldSize)];
+  }
+
   template <class OfRank>
-  void setHeaps(const OfRank& heapOf) {
-    ownHeap = heaps[rank] = heapOf(rank);
-    for (int peerIndex = 0; peerIndex + 1 < worldSize; ++peerIndex) {
-      peerHeaps[peerIndex] = heaps[peerAt(peerIndex)] = heapOf(peerAt(peerIndex));
+  void setHeaps(const OfRank& heapOfRank) {
+    ownHeap = heapOfRank(rank);
+    for (int peerIndex = 0; peerIndex < worldSize; ++peerIndex) {
+      peerHeaps[peerIndex] = heapOfRank(peerAt(peerIndex));
     }
   }
 };

@@ -95,14 +95,13 @@ void meetPeers(const Group& group, const Signature& signature, Stream stream) {
 
 // Ordinary loads from the host's memory might be served from this GPU's cache.
 Piece PeerExchange::window() const {
-  return group_.heapsOnHost ? Piece{}
-                            : Piece{group_.heaps[group_.rank] + HeapMap::kStaging, kChunkBytes};
+  return group_.heapsOnHost ? Piece{} : Piece{group_.ownHeap + HeapMap::kStaging, kChunkBytes};
 }
 
 void PeerExchange::readWindows(const std::function<void(std::span<const std::byte* const>)>& read) {
   const std::byte* windows[kMaxPeers];
   for (int rank = 0; rank < group_.worldSize; ++rank) {
-    windows[rank] = group_.heaps[rank] + HeapMap::kStaging;
+    windows[rank] = group_.heapOf(rank) + HeapMap::kStaging;
   }
   // No window is read before it is complete, or overwritten while it is read.
   meetPeers(group_, signature_, stream_);
@@ -130,7 +129,7 @@ void PeerExchange::allToAll(std::span<const Piece> outgoing, std::span<Piece> in
     if (staged == nullptr || staged->data != sent.data || staged->bytes != sent.bytes) {
       staged = &sent;
       offset = rank * maxPieceBytes();
-      copies.copyTo[rank] = group_.heaps[group_.rank] + HeapMap::kStaging + offset;
+      copies.copyTo[rank] = group_.ownHeap + HeapMap::kStaging + offset;
     }
     peerInput.seenAt[rank] += offset;
   }

@@ -32,7 +32,7 @@ __device__ Vector patternOf(int round, int from, int to) {
 __global__ void writeProbesKernel(CAR_PARAMETER Group group, int round) {
   for (int peer = 0; peer < group.worldSize; ++peer) {
     const Vector pattern = patternOf(round, group.rank, peer);
-    storeRelaxed(pushedPlace(group.heaps[peer], group.rank), pattern);
+    storeRelaxed(pushedPlace(group.heapOf(peer), group.rank), pattern);
     storeRelaxed(pulledPlace(group.ownHeap, peer), pattern);
   }
   fenceAcquireRelease();
@@ -48,7 +48,7 @@ __global__ void verifyProbesKernel(CAR_PARAMETER Group group, int round, ProbeFa
       }
     };
     compare(pushedPlace(group.ownHeap, peer), faults->pushes);
-    compare(pulledPlace(group.heaps[peer], group.rank), faults->pulls);
+    compare(pulledPlace(group.heapOf(peer), group.rank), faults->pulls);
   }
 }
 

@@ -83,8 +83,10 @@ void NcclLink::openWindow(Bootstrap& bootstrap) {
   bootstrap.together([&] {
     enqueue(
         [&](const nccl::Api& api, nccl::Comm comm) {
-          return api.commWindowRegister(comm, window(), kWindowBytes, &window_->handle,
-                                        nccl::kSymmetricWindow);
+          const nccl::Result result = api.commWindowRegister(
+              comm, window(), kWindowBytes, &window_->handle, nccl::kSymmetricWindow);
+          // Unlike NCCL's other calls, this one reports success while it is still in progress.
+          return result == nccl::kSuccess ? nccl::kInProgress : result;
         },
         [&](Seconds /*waited*/) { bootstrap.throwIfPeerGaveUp(); });
     if (window_->handle == nullptr) {

@@ -1,9 +1,13 @@
 #include "mock_nccl.h"
 
+#include <utility>
+
 namespace car::test {
 namespace {
 
 thread_local bool hasGpu = false;
+// As in NCCL, a window's handle is there only once the communicator's state says so.
+nccl::Window* awaitedWindow = nullptr;
 
 nccl::Result end(std::atomic<int>& count) {
   MockNccl::instance().callsWithoutGpu += hasGpu ? 0 : 1;
@@ -26,6 +30,9 @@ nccl::Api api() {
     return MockNccl::instance().started.load();
   };
   mock.commGetAsyncError = [](nccl::Comm /*comm*/, nccl::Result* state) {
+    if (nccl::Window* window = std::exchange(awaitedWindow, nullptr)) {
+      *window = static_cast<nccl::Window>(MockNccl::instance().registered);
+    }
     *state = MockNccl::instance().state;
     return nccl::kSuccess;
   };
@@ -54,7 +61,8 @@ nccl::Api api() {
   mock.commWindowRegister = [](nccl::Comm /*comm*/, void* memory, size_t /*bytes*/,
                                nccl::Window* window, int /*flags*/) {
     MockNccl::instance().registered = memory;
-    *window = static_cast<nccl::Window>(MockNccl::instance().hasSymmetricMemory ? memory : nullptr);
+    *window = nullptr;
+    awaitedWindow = MockNccl::instance().hasSymmetricMemory ? window : nullptr;
     return nccl::kSuccess;
   };
   return mock;

@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 # Where Group has its members. If they move, accesses can no longer be traced, and a test says so.
-HEAPS = [*range(8, 72), *range(128, 184)]
-MEMBERS = {0: "rank", 72: "local", 80: "status", 112: "local", 120: "own heap"}
+HEAPS = range(24, 88)
+MEMBERS = {8: "local", 16: "own heap", 88: "status", 96: "local"}
 
 SHARED = {"own heap", "any heap", "status"}
 POINTERS = {*SHARED, "local"}
@@ -53,10 +53,9 @@ def _address(operands):
 
 
 class _InGroup(NamedTuple):
-    """An address in the argument: a constant offset, and what is added to it, if anything."""
+    """An address in the argument, without any index that is added to it."""
 
     offset: int = 0
-    index: str = ""
 
 
 def _loaded(bases, instruction):
@@ -68,7 +67,7 @@ def _loaded(bases, instruction):
             continue
         offset = base.offset + instruction.offset
         if wide and offset in HEAPS:
-            found.add("own heap" if base.index == "rank" else "any heap")
+            found.add("any heap")
         elif offset in MEMBERS:
             found.add(MEMBERS[offset])
     return found
@@ -80,11 +79,11 @@ def _computed(sources, instruction):
         return tags
     places = {tag for tag in tags if isinstance(tag, _InGroup)}
     if instruction.parts[0] != "add" or not places:
-        return tags - {"rank"}
+        return tags
     if (step := instruction.operands[2]).lstrip("-").isdigit():
         moved = {place._replace(offset=place.offset + int(step)) for place in places}
         return {place for place in moved if 0 <= place.offset <= max(HEAPS)}
-    return {place._replace(index="rank" if "rank" in tags else "any") for place in places}
+    return places
 
 
 @functools.cache

@@ -101,8 +101,13 @@ void allreduceInNccl(const GpuCall& on, const Allreduce& call, NcclExchange& exc
 
 FusedCall fusedCallOf(const GpuCall& on, const Chunk& chunk, Method method, Codec codec) {
   const auto bytes = static_cast<uint32_t>(chunk.count * elementBytes(chunk.reduction.dtype));
-  const FusedTask task{on.signature,    chunk.input,  chunk.output, bytes,
-                       chunk.reduction, chunk.output, bytes};
+  const FusedTask task{.input = chunk.input,
+                       .output = chunk.output,
+                       .bytes = bytes,
+                       .signature = on.signature,
+                       .reduction = chunk.reduction,
+                       .poisoned = chunk.output,
+                       .poisonedBytes = bytes};
   FusedCall call{method, on.group, task, {}, {}, codec, on.stream};
   if (const KernelRow& row = rowOf(method); row.form == Form::kPulled) {
     // In place, one-shot would overwrite what the peers are still reading.

@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kMaxThreads,
     packSegments(task, range, checker, [&](uint32_t i, Vector value) {
 #pragma unroll 1
       for (int rank = 0; rank < group.worldSize; ++rank) {
-        storeRelaxed(areaIn(group.heaps[rank], HeapMap::kStaging) + i, value);
+        storeRelaxed(areaIn(group.heapOf(rank), HeapMap::kStaging) + i, value);
       }
     });
     checker.addDigestTo(&digest);

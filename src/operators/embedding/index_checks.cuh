@@ -89,7 +89,7 @@ __device__ __forceinline__ void exchangeChecksums(Step& step, const TilingChecks
   const int peer = step.thread();
   const uint32_t first = blockIdx.x * kMaxPeers;
   if (step.isPeer(peer)) {
-    slots.send(true, group.heaps[peer], first + group.rank, {digest, tiling.term});
+    slots.send(true, group.heapOf(peer), first + group.rank, {digest, tiling.term});
   }
   meanwhile();
   const Vector theirs = step.isPeer(peer) ? slots.receive(peer, first + peer) : Vector{digest, 0};

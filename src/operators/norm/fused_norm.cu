@@ -7,15 +7,15 @@ namespace car {
 namespace {
 
 template <template <class> class NormOf>
-bool pushInClusters(const FusedCall& sum, const NormArgs<ClusterGrid>& args) {
+bool pushInClusters(const FusedCall& sum, const FlatNorm& norm, const auto& args) {
   FusedTask task = sum.task;
   task.headerBlocks = args.grid.blocks;
-  const Launch grid = args.grid.launch(sum.group, args.norm.rows, sum.stream);
-  return visit(args.norm.dtype, [&]<class T>(T /*type*/) {
+  const Launch grid = args.grid.launch(sum.group, norm.rows, sum.stream);
+  return visit(norm.dtype, [&]<class T>(T /*type*/) {
     if constexpr (Accepts<NormOf, T>) {
       withCapacity(sum.group.worldSize, [&]<int kCapacity>() {
         launch<pushOneShotKernel<WholeTensor<T>, NormOf<T>, kCapacity, 1>, kCapacity>(
-            grid, sum.group, task, args, NoArgs{});
+            grid, sum.group, args, task, NoArgs{});
       });
     }
     return Accepts<NormOf, T>;
@@ -29,9 +29,9 @@ bool queueShort(const FusedCall& sum, const FlatNorm& norm, const NormOutputs& p
   if (sum.method != Method::kPushOneShot || !grid) {
     return false;
   }
-  const NormArgs<ClusterGrid> args{norm, *grid, poisoned};
-  return (isPlain(sum.task, norm) && pushInClusters<ShortPlainNorm>(sum, args)) ||
-         pushInClusters<ShortNorm>(sum, args);
+  return (isPlain(sum.task, norm) &&
+          pushInClusters<ShortPlainNorm>(sum, norm, ShortPlainArgs{*grid, norm})) ||
+         pushInClusters<ShortNorm>(sum, norm, NormArgs<ClusterGrid>{*grid, norm, poisoned});
 }
 
 }  // namespace
@@ -64,7 +64,7 @@ void fusedNorm(const FusedCall& sum, const FlatNorm& norm, const NormOutputs& po
   }
   const auto rows = static_cast<uint32_t>(
       divideUp<int64_t>(norm.rows, row.algorithm == Algorithm::kOneShot ? 1 : group.worldSize));
-  const NormArgs<RowGrid> args{norm, RowGrid::over(group, rows, vectors), poisoned};
+  const NormArgs<RowGrid> args{RowGrid::over(group, rows, vectors), norm, poisoned};
   FusedLaunch call{sum, args.grid.launch(group, row.form == Form::kPulled ? 0 : 1, sum.stream),
                    rows > args.grid.teams * args.grid.depth};
   cutIntoSlices(call.task, group, rows * vectors);

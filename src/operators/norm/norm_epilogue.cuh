@@ -12,11 +12,17 @@ namespace car {
 
 template <class Grid>
 struct NormArgs {
+  Grid grid;
   /// `norm` has only this kernel's rows.
   FlatNorm norm;
-  Grid grid;
   /// A call's last kernel fails if any has, so it poisons all rows. The others poison none.
   NormOutputs poisoned;
+};
+
+/// A short plain norm is its call's only kernel, and has so few arguments that they load at once.
+struct ShortPlainArgs {
+  ClusterGrid grid;
+  NormRows norm;
 };
 
 /// The hot case has no bias, no FP8, and a weight of the input's dtype. Leaving out the code for
@@ -30,7 +36,8 @@ template <class T, bool kPlain, class Team = RowTeam>
 class Normalize {
  public:
   using Element = T;
-  using Args = NormArgs<typename Team::Grid>;
+  using Args =
+      std::conditional_t<kPlain && Team::kIsLean, ShortPlainArgs, NormArgs<typename Team::Grid>>;
 
   static constexpr bool kIsElementwise = false;
   static constexpr bool kIsLean = Team::kIsLean;
@@ -41,7 +48,7 @@ class Normalize {
   __device__ ThreadRange range() const { return team_.range(); }
 
   __device__ void loadConstants() {
-    const bool wide = kMayHaveWideWeight && norm_.otherWeight;
+    const bool wide = hasWideWeight();
     const auto* weight =
         reinterpret_cast<const Vector*>(norm_.weight) + (team_.column() * (wide ? 2 : 1));
     weight_[0] = loadNowIf(team_.hasColumn(), weight);
@@ -83,32 +90,28 @@ class Normalize {
     const auto valuesAt = [&](int n) {
       return normalized(widened(afresh(results.value[n])), inverses[n], gains);
     };
-    if (kPlain || norm_.codes == nullptr) [[likely]] {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) {
-        store(norm_.normed, results.index[n], narrowed<T>(valuesAt(n)));
+    if constexpr (!kPlain) {
+      if (norm_.codes != nullptr) [[unlikely]] {
+        return quantize(step, results, valuesAt);
       }
-      return;
     }
-    const auto scales = scalesOf(
-        step, generate<kCount>([&](int n) { return ifExists(n, largestMagnitude(valuesAt(n))); }));
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      store(norm_.codes, results.index[n], float8CodesOf(valuesAt(n), float8FactorFor(scales[n])));
+      store(norm_.normed, results.index[n], narrowed<T>(valuesAt(n)));
     }
-    storeScales(results, scales);
   }
 
   __device__ void finish(Step& step) const {
-    if (!kPlain && norm_.staticScale != nullptr && threadInGrid() == 0) {
-      *norm_.scales = *norm_.staticScale;
+    if constexpr (!kPlain) {
+      if (norm_.staticScale != nullptr && threadInGrid() == 0) {
+        *norm_.scales = *norm_.staticScale;
+      }
     }
-    step.finish(Poison{&task_.poisoned});
+    step.finish(Poison{&task_, &sum_});
   }
 
  private:
   static constexpr int kLanes = Partial<T>::kLanes;
-  static constexpr bool kMayHaveWideWeight = !kPlain && sizeof(T) == 2;
 
   using Pack = Packed<T, kLanes>;
   using Values = Packed<float, kLanes>;
@@ -116,15 +119,31 @@ class Normalize {
   struct Poison {
     // All ones is a NaN in e4m3fn too.
     __device__ void operator()(uint32_t thread, uint32_t threads) const {
-      for (const NormOutputs::Range& range : outputs->ranges) {
+      const auto fill = [&](const NormOutputs::Range& range) {
         for (size_t i = thread; i < range.bytes / sizeof(uint32_t); i += threads) {
           static_cast<uint32_t*>(range.data)[i] = ~0U;
+        }
+      };
+      if constexpr (std::is_same_v<Args, ShortPlainArgs>) {
+        fill({args->norm.sums, sum->bytes});
+        fill({args->norm.normed, sum->bytes});
+      } else {
+        for (const NormOutputs::Range& range : args->poisoned.ranges) {
+          fill(range);
         }
       }
     }
 
-    const NormOutputs* outputs;
+    const Args* args;
+    const FusedTask* sum;
   };
+
+  __device__ bool hasWideWeight() const {
+    if constexpr (!kPlain && sizeof(T) == 2) {
+      return norm_.otherWeight;
+    }
+    return false;
+  }
 
   // Hides an earlier widening, whose result the compiler would keep until registers ran out.
   __device__ __forceinline__ static Pack afresh(Vector value) {
@@ -145,12 +164,26 @@ class Normalize {
   }
 
   __device__ __forceinline__ Values loadedGains() const {
-    if constexpr (kMayHaveWideWeight) {
-      if (norm_.otherWeight) {
+    if constexpr (sizeof(T) == 2) {
+      if (hasWideWeight()) {
         return gainsOf(std::bit_cast<Values>(weight_), norm_.inFloat32.weightOffset);
       }
     }
     return gainsOf(std::bit_cast<Pack>(weight_[0]), norm_.inFloat32.weightOffset);
+  }
+
+  template <int kCount, class ValuesAt>
+  __device__ __forceinline__ void quantize(Step& step, const Batch<kCount>& results,
+                                           const ValuesAt& valuesAt) {
+    const auto scales =
+        scalesOf(step, generate<kCount>([&](int n) {
+                   return exists(results.index[n]) ? largestMagnitude(valuesAt(n)) : 0;
+                 }));
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      store(norm_.codes, results.index[n], float8CodesOf(valuesAt(n), float8FactorFor(scales[n])));
+    }
+    storeScales(results, scales);
   }
 
   // Returns the number of threads whose elements have one scale.
@@ -191,7 +224,7 @@ class Normalize {
 
   const FusedTask& sum_;
   const Args& task_;
-  const FlatNorm& norm_;
+  const decltype(Args::norm)& norm_;
   Team team_;
   /// The weight is kept as it is stored, so that nothing waits for it before the peers' data comes.
   std::array<Vector, 2> weight_;

@@ -6,8 +6,17 @@
 
 namespace car {
 
+/// All that a kernel needs of a plain norm.
+struct NormRows {
+  const std::byte* residual;
+  const std::byte* weight;
+  std::byte* sums;
+  std::byte* normed;
+  NormConstants<float> inFloat32;
+};
+
 /// A NormTask whose tensors are all dense, and aligned to a vector. Those that it lacks are null.
-struct FlatNorm {
+struct FlatNorm : NormRows {
   /// Returns the norm of the `count` rows from `first` on.
   FlatNorm part(int64_t first, int64_t count) const;
 
@@ -28,12 +37,7 @@ struct FlatNorm {
   bool otherWeight;
   int64_t rows;
   int64_t width;
-  NormConstants<float> inFloat32;
   NormConstants<double> inFloat64;
-  const std::byte* residual;
-  const std::byte* weight;
-  std::byte* sums;
-  std::byte* normed;
 
   uint8_t* codes;
   int64_t blockSize;

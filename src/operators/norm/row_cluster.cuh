@@ -28,20 +28,20 @@ struct ClusterGrid {
       return std::nullopt;
     }
     // With more ranks, one multiprocessor would take longer to send and read a row.
-    const uint32_t wanted = std::min(std::bit_ceil<uint32_t>(group.worldSize), most);
+    const uint32_t wanted = std::min(group.worldSize <= 4 ? 4U : 8U, most);
     const uint32_t warps = std::max(divideUp(segments, wanted), 2U);
     const uint32_t blocks = divideUp(segments, warps);
-    return ClusterGrid{vectors, segments, warps, blocks, Divisor<uint32_t>(blocks)};
+    return ClusterGrid{vectors, segments, blocks, Divisor<uint32_t>(blocks)};
   }
 
   Launch launch(const Group& group, uint32_t rows, Stream stream) const {
+    const uint32_t warps = std::max(divideUp(segments, blocks), 2U);
     return {(rows + 1) * blocks, warps * kWarp, stream, group.dependentLaunch, 0, blocks};
   }
 
-  /// A row has `vectors` vectors in `segments` segments, and `blocks` blocks of `warps` warps.
+  /// A row has `vectors` vectors in `segments` segments, which `blocks` blocks share.
   uint32_t vectors;
   uint32_t segments;
-  uint32_t warps;
   uint32_t blocks;
   Divisor<uint32_t> byBlocks;
 };

@@ -98,7 +98,7 @@ class Pusher {
     const bool stays = item.rank == group_.rank;
     const Vector pushed = neverEmpty(value);
     const bool goes = !stays && item.index < task_.sent[item.rank].vectors();
-    std::byte* heap = group_.heaps[item.rank];
+    std::byte* heap = group_.heapOf(item.rank);
     slots_.send(goes, heap, slot(group_.rank, item.index), pushed);
     if constexpr (!kReduces<T>) {
       slots_.send(goes && isAmbiguous(pushed), heap, slot(kCapacity + group_.rank, item.index),

@@ -88,7 +88,7 @@ class Round {
 
  private:
   __device__ Vector* place(int owner, int slot, uint32_t index) const {
-    return areaIn(group_.heaps[owner], HeapMap::kStaging) +
+    return areaIn(group_.heapOf(owner), HeapMap::kStaging) +
            ((((half_ * group_.worldSize) + slot) * plan_.chunk) + (index - begin_));
   }
 
