@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -42,7 +43,8 @@ def run_once(world_size: int, measure: Callable[..., Any], *args: Any, **options
 
 def where_with_nccl(context: Context) -> str:
     over_sockets = context.placement != "own-gpu" and not _placement.nccl_shares_gpus()
-    return f"{where(context)}; NCCL over {'sockets' if over_sockets else 'peer memory'}"
+    limit = f", NCCL_MAX_CTAS={ctas}" if (ctas := os.environ.get("NCCL_MAX_CTAS")) else ""
+    return f"{where(context)}; NCCL over {'sockets' if over_sockets else 'peer memory'}{limit}"
 
 
 def add_world_sizes(parser: argparse.ArgumentParser) -> None:

@@ -50,7 +50,7 @@ ALL = [
     Alternative(
         "NCCL with a symmetric window",
         {"max_bytes": 0, "nccl_window": True, "tuning": ""},
-        f"{_TUNE} NCCL rounds its sums differently.",
+        "Pass nccl_window=True, or on one host run `python -m mylib tune`.",
         "nccl",
     ),
     HOST_MEMORY,

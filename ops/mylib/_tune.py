@@ -99,12 +99,14 @@ def main(options: argparse.Namespace) -> int:
 def _on_rank(context: Context, options: argparse.Namespace) -> Measured:
     sizes = _commands.with_progress(options.sizes, context, options)
     measured = measure(context, sizes, options.inputs, options.transport)
-    if options.transport != "auto" or "peer memory" not in measured.hardware:
+    if not measured.times or options.transport != "auto" or "peer memory" not in measured.hardware:
         return measured
     size, others = max(measured.times), [_alternatives.HOST_MEMORY]
     times = _alternatives.measure(context, tuning_of(measured), others, [size])[size]
+    if _alternatives.HOST_MEMORY.name not in times:
+        return measured
     found = _alternatives.advice(size, times)
-    advice = "Tuned, {}. {}".format(*found) if found else "Host memory would be no faster."
+    advice = "Tuned, {}. {}".format(*found) if found else "Host memory is not clearly faster."
     return dataclasses.replace(measured, advice=advice)
 
 

@@ -27,7 +27,7 @@ inline constexpr bool kIsLinter = true;
 inline constexpr bool kIsLinter = false;
 #endif
 
-/// The constructors of a Source and an Epilogue run before `pdlWait`, and must touch no memory.
+/// The constructors of a Source and an Epilogue run before `pdlWait`, and touch no global memory.
 template <class S>
 concept Source =
     kIsLinter || requires(const S& source, const FusedTask& task, const typename S::Args& args) {
@@ -56,7 +56,8 @@ concept Epilogue =
       { E::kIsElementwise } -> std::same_as<const bool&>;
       // A lean epilogue gets the shortest path, on which a push leaves the headers to one block.
       { E::kIsLean } -> std::same_as<const bool&>;
-      // Says which vectors of the message, or of each slice, this thread takes.
+      // Says which vectors of the message, or of each slice, this thread takes. A lean
+      // elementwise epilogue must give none to a block's last `task.rollCallThreads` threads.
       { epilogue.range() } -> std::same_as<ThreadRange>;
       // Starts the loads that all results need, such as those of a weight.
       epilogue.loadConstants();

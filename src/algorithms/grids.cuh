@@ -8,7 +8,7 @@
 namespace car {
 
 /// Spreads `wanted` threads over many small blocks before any block grows, which is best for
-/// latency. The `headerBlocks` are extra. A Step needs blocks of kMaxBlocks threads or more.
+/// latency. The `headerBlocks` are extra. A Step needs kMaxBlocks threads or more in all.
 inline Launch spreadLaunch(const Group& group, uint32_t wanted, Stream stream,
                            uint32_t headerBlocks = 0, uint32_t leastThreads = kMinThreads,
                            uint32_t mostThreads = kMaxThreads) {

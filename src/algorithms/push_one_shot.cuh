@@ -89,7 +89,8 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
     reducePushed<kCapacity>(step, end, epilogue, own, [&](int k, int sender) {
       return PushSlots<kCapacity>(step).own(own.index[k]) + oneShotSlotOf<kCapacity>(sender);
     });
-    if (!kOnce || task.rollCallThreads == 0) {
+    // A thread without a vector has heard from no peer.
+    if ((!kOnce || task.rollCallThreads == 0) && own.index[0] < end) {
       pdlLaunchDependents();
     }
     deliver<kBatch>(step, epilogue, own);
@@ -115,6 +116,7 @@ struct Launcher<Method::kPushOneShot> {
 
   /// A tiny message spreads over smaller blocks, and each gets a warp for the roll call.
   static void addRollCall(FusedLaunch& call, uint32_t threads) {
+    static_assert(2 * fitted::kPushesInTinyBlock / kMaxPeers >= kMaxBlocks, "see spreadLaunch");
     const Group& group = call.group;
     const uint32_t vectors = call.task.vectors();
     if (group.dependentLaunch && !group.heapsOnHost && call.task.headerBlocks > 0 && vectors > 0 &&

@@ -167,7 +167,7 @@ class Phases {
     const Fragment result =
         wire.finish(epilogue.reduction(), group_.worldSize, frameAt(own, place));
     carrier_.store(Place::inHeap(group_.ownHeap, HeapMap::kResult, place), result);
-    carrier_.store(reduced(own, place), result);
+    carrier_.store(Place::toSelf(group_, place), result);
   }
 
   __device__ uint32_t frameAt(int owner, uint32_t place) const {

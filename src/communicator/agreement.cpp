@@ -104,7 +104,7 @@ Agreement agree(Bootstrap& bootstrap, const Options& options) {
                       .ncclWindow = options.ncclWindow};
   for (size_t rank = 0; rank < readers.size(); ++rank) {
     const std::string veto = readers[rank].getText();
-    if (!veto.empty() && transport == Transport::kAuto && agreement.whyNoPeerAccess.empty()) {
+    if (!veto.empty() && transport != Transport::kP2p && agreement.whyNoPeerAccess.empty()) {
       agreement.whyNoPeerAccess = concat("rank ", rank, " has ", veto);
     }
   }

@@ -219,11 +219,16 @@ void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport,
   if (whyNot.empty()) {
     PeerMemory onGpus(gpu);
     PinnedMemory onHost(gpu);
-    whyNot = transport == Transport::kHost ? "transport 'host' was asked for" : whyNoPeerAccess;
+    whyNot = whyNoPeerAccess;
     if (whyNot.empty()) {
       const HeapFault fault = tryHeaps(bootstrap, onGpus);
       whyNot = fault.reason;
       losesPeerWrites_ = fault.wasMapped;
+    }
+    // With that transport, peer memory was tested only because NCCL would use it.
+    if (transport == Transport::kHost) {
+      dropHeaps();
+      whyNot = "transport 'host' was asked for";
     }
     if (!whyNot.empty() && transport != Transport::kP2p) {
       const std::string problem = tryHeaps(bootstrap, onHost).reason;
@@ -238,6 +243,15 @@ void GpuSetup::connectHeaps(Bootstrap& bootstrap, Transport transport,
     throw Unavailable(concat("transport '", name(transport), "' is not available: ", whyNot,
                              "; use transport='auto'"));
   }
+  if (topology.hasHeaps()) {
+    workspaceBytes += HeapMap::bytes(group.worldSize);
+    seenAt = heap_.seenAt;
+  }
+}
+
+void GpuSetup::dropHeaps() {
+  heap_ = {};
+  group.setHeaps([](int /*rank*/) { return nullptr; });
 }
 
 GpuSetup::HeapFault GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory) {
@@ -252,12 +266,10 @@ GpuSetup::HeapFault GpuSetup::tryHeaps(Bootstrap& bootstrap, ShareableMemory& me
     group.setHeaps([&](int rank) { return heap_.parts[rank].get(); });
     probeHeaps(bootstrap);
   } catch (const Unavailable& error) {
-    const bool wasMapped = std::exchange(heap_, {}).bytes > 0;
-    group.setHeaps([](int /*rank*/) { return nullptr; });
+    const bool wasMapped = heap_.bytes > 0;
+    dropHeaps();
     return {error.what(), wasMapped};
   }
-  workspaceBytes += bytes;
-  seenAt = heap_.seenAt;
   return {};
 }
 

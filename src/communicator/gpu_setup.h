@@ -46,6 +46,7 @@ class GpuSetup : public GpuResources {
   void surveyGpus(Bootstrap& bootstrap);
   void connectHeaps(Bootstrap& bootstrap, Transport transport, const std::string& whyNoPeerAccess);
   HeapFault tryHeaps(Bootstrap& bootstrap, ShareableMemory& memory);
+  void dropHeaps();
   void probeHeaps(Bootstrap& bootstrap);
   std::string hardware() const;
   void connectNccl(Bootstrap& bootstrap, Nccl wanted, std::optional<bool> window);

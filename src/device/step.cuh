@@ -147,6 +147,7 @@ class Step : public ThreadStep {
   template <class Poison>
   __device__ void finish(const Poison& poison) {
     stall(Point::kEnd);
+    // This barrier also waits for a roll call, so the next grid finds this one counted whole.
     const bool ok = sync();
     pdlLaunchDependents();
     if (!ok) [[unlikely]] {

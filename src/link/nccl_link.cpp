@@ -22,6 +22,9 @@ void requireWindows(const nccl::Api& api) {
     throw Error(concat("a symmetric window needs NCCL 2.29.7, and this is ", version / 10000, ".",
                        version / 100 % 100, ".", version % 100));
   }
+  if (api.memAlloc == nullptr || api.memFree == nullptr || api.commWindowRegister == nullptr) {
+    throw Error("this build of NCCL does not export its functions for symmetric windows");
+  }
 }
 
 }  // namespace

@@ -22,9 +22,9 @@ bool ncclMayReduce(const Topology& topology, const AllreduceSpec& spec) {
 }
 
 // To only carry the data, NCCL would connect every channel to every peer, which takes about 3 GB of
-// each of 8 H100s (NVIDIA/nccl#1685). Over NVLink our own kernels lose nothing to that.
+// each of 8 H100s (NVIDIA/nccl#1685). Over PCIe, such traffic can collapse a host bridge.
 bool staysOnOurKernels(const Topology& topology, const AllreduceSpec& spec) {
-  return !topology.maxBytes && topology.hasNvlinkHeaps() && !ncclMayReduce(topology, spec);
+  return !topology.maxBytes && !topology.heapsOnHost && !ncclMayReduce(topology, spec);
 }
 
 size_t maxBytesOf(const Topology& topology) {
@@ -33,6 +33,13 @@ size_t maxBytesOf(const Topology& topology) {
 
 bool hasNccl(const Topology& topology) {
   return topology.device == DeviceType::kCuda && topology.whyNoNccl.empty();
+}
+
+Route routeBySize(const Topology& topology, size_t bytes, size_t limit) {
+  if (topology.isLocal() || !hasNccl(topology)) {
+    return Route::kCustom;
+  }
+  return !topology.hasHeaps() || bytes > limit ? Route::kNccl : Route::kCustom;
 }
 
 Route routeOf(const Topology& topology, const AllreduceSpec& spec) {
@@ -185,11 +192,11 @@ Topology betweenHosts(const Topology& topology) {
 }
 
 Route fusedRoute(const Topology& topology, size_t bytes) {
-  if (topology.isLocal() || !hasNccl(topology)) {
-    return Route::kCustom;
-  }
-  return !topology.hasHeaps() || bytes > topology.maxBytes.value_or(kNever) ? Route::kNccl
-                                                                            : Route::kCustom;
+  return routeBySize(topology, bytes, topology.maxBytes.value_or(kNever));
+}
+
+Route moveRoute(const Topology& topology, size_t bytes) {
+  return routeBySize(topology, bytes, maxBytesOf(topology));
 }
 
 size_t rowsPushedUpTo(const Topology& topology) {

@@ -31,6 +31,9 @@ Topology betweenHosts(const Topology& topology);
 /// fuse nothing, so with heaps it takes only calls above a `max_bytes` that the user has set.
 Route fusedRoute(const Topology& topology, size_t bytes);
 
+/// Returns the route of a collective that reduces nothing, and so has the same bits on any route.
+Route moveRoute(const Topology& topology, size_t bytes);
+
 /// Returns the size up to which the rows of a lookup may be pushed.
 size_t rowsPushedUpTo(const Topology& topology);
 

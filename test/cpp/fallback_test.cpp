@@ -29,8 +29,9 @@ void dropPeerWrites(int gpu) {
   };
 }
 
-std::unique_ptr<Communicator> expectHostMemory(Rank& rank, const char* reason) {
-  auto communicator = rank.connect();
+std::unique_ptr<Communicator> expectHostMemory(Rank& rank, const char* reason,
+                                               const Options& options = {}) {
+  auto communicator = rank.connect(options);
   for (const int64_t count : {10, 300000}) {
     std::vector<float> values(count);
     std::iota(values.begin(), values.end(), static_cast<float>(rank.index));
@@ -50,18 +51,31 @@ std::unique_ptr<Communicator> expectHostMemory(Rank& rank, const char* reason) {
   return communicator;
 }
 
+void expectNoNcclAfterLostWrites(Rank& rank, Transport transport, const char* reason) {
+  if (rank.index == 1) {
+    dropPeerWrites(rank.device.index);
+  }
+  const auto communicator = expectHostMemory(rank, reason, {.transport = transport});
+  const int64_t none = 0;
+  const std::string error = thrownBy<std::invalid_argument>([&] {
+    communicator->explain({nullptr, DType::kFloat32, {&none, 1}}, {.algorithm = Algorithm::kNccl});
+  });
+  EXPECT_PRED_FORMAT2(IsSubstring, "set NCCL_P2P_DISABLE=1", error);
+}
+
 TEST_P(BrokenPeerAccess, LostWritesSendAllRanksToHostMemory) {
+  run([](Rank& rank) { expectNoNcclAfterLostWrites(rank, Transport::kAuto, "was lost"); });
+}
+
+TEST_P(BrokenPeerAccess, TheyAreAlsoFoundIfHostMemoryWasAskedFor) {
+  run([](Rank& rank) { expectNoNcclAfterLostWrites(rank, Transport::kHost, "was asked for"); });
+}
+
+TEST_P(BrokenPeerAccess, AnAttributeThatTheDriverLacksIsNoError) {
   run([](Rank& rank) {
-    if (rank.index == 1) {
-      dropPeerWrites(rank.device.index);
-    }
-    const auto communicator = expectHostMemory(rank, "was lost");
-    const int64_t none = 0;
-    const std::string error = thrownBy<std::invalid_argument>([&] {
-      communicator->explain({nullptr, DType::kFloat32, {&none, 1}},
-                            {.algorithm = Algorithm::kNccl});
-    });
-    EXPECT_PRED_FORMAT2(IsSubstring, "set NCCL_P2P_DISABLE=1", error);
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): no driver knows this one.
+    EXPECT_FALSE(optionalAttributeOf(rank.device.index, static_cast<cudaDeviceAttr>(255)));
+    EXPECT_EQ(cudaPeekAtLastError(), cudaSuccess);
   });
 }
 

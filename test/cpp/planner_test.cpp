@@ -139,12 +139,31 @@ TEST(Planner, NeverPushesIntegers) {
 
 TEST(Planner, NcclOnlyCarriesWhatItWouldGetWrong) {
   Topology topology = overPcie(8);
+  topology.maxBytes = kMiB;
   AllreduceSpec spec = floats(16 * kMiB);
   spec.op = ReduceOp::kMax;
   EXPECT_EQ(methodOf(topology, spec), Method::kStagedTwoShot);
   topology.deterministic = true;
   EXPECT_EQ(methodOf(topology, floats(16 * kMiB)), Method::kStagedTwoShot);
   EXPECT_EQ(schedule(topology, floats(16 * kMiB)).route, Route::kNccl);
+}
+
+TEST(Planner, AMoveThatReducesNothingIsRoutedByItsSizeAlone) {
+  Topology topology = gpus(8);
+  topology.deterministic = true;
+  for (const Operator kind : {Operator::kBroadcast, Operator::kAllGather}) {
+    const MoveSpec spec{kind, DType::kFloat32, ReduceOp::kSum, Codec::kInt8, 1 << 28, 1 << 25};
+    EXPECT_EQ(schedule(topology, spec).route, Route::kNccl);
+  }
+}
+
+TEST(Planner, OverPcieASumThatNcclCouldOnlyCarryTakesTurnsAtAnySize) {
+  AllreduceSpec coded = floats(256 * kMiB);
+  coded.codec = Codec::kInt8;
+  Topology topology = overPcie(4);
+  EXPECT_EQ(methodOf(topology, coded), Method::kPushInTurns);
+  topology.deterministic = true;
+  EXPECT_EQ(methodOf(topology, floats(256 * kMiB)), Method::kPushInTurns);
 }
 
 TEST(Planner, OverNvlinkNcclCarriesNothingUnlessTheUserSaysSo) {

@@ -1,6 +1,7 @@
 // One rank is stalled at each point of the protocol in turn. Each protection has a control, which
 // takes it out and must then go wrong.
 
+#include <cmath>
 #include <thread>
 
 #include "device/hooks.h"
@@ -163,27 +164,36 @@ std::string outcomeOfALateStart(Rank& rank, Guard dropped) {
   options.timeout = seconds(dropped == Guard::kNone ? 60 : 3);
   rank.barrier();
   const auto communicator = rank.connect(options);
+  // Each call sums the result of the call before, until the chain moves on to the next tensor.
   constexpr int64_t kCount = 2048;
-  const auto data = rank.upload(std::vector(kCount, 1.0F));
-  const TensorView tensor{data.get(), DType::kFloat32, {&kCount, 1}};
+  constexpr int kTensors = 40;
+  constexpr int kCallsOnEach = 10;
+  const auto data = rank.upload(std::vector(kTensors * kCount, 1.0F));
   return rank.joinAll(thrownBy<Error>([&] {
     rank.runInGraph([&](Stream stream) {
-      for (int call = 0; call < 400; ++call) {
+      for (int call = 0; call < kTensors * kCallsOnEach; ++call) {
+        float* values = static_cast<float*>(data.get()) + (call / kCallsOnEach * kCount);
+        const TensorView tensor{values, DType::kFloat32, {&kCount, 1}};
         communicator->allreduce(tensor, tensor, {}, stream);
       }
       std::this_thread::sleep_for(milliseconds(rank.index == kSlowRank ? 500 : 0));
     });
     communicator->check();
+    const auto sum = static_cast<float>(std::pow(rank.worldSize, kCallsOnEach));
+    EXPECT_TRUE(rank.download<float>(data, kTensors * kCount) ==
+                std::vector(kTensors * kCount, sum));
   }));
 }
 
 TEST_P(Races, WithoutTheRollCallEarlyKernelsKeepAPeerOut) {
   if (GetParam().device == DeviceType::kCpu || std::getenv("CUDA_MPS_PIPE_DIRECTORY") == nullptr) {
-    GTEST_SKIP() << "it needs ranks that share a Hopper GPU under MPS";
+    GTEST_SKIP() << "it needs GPUs under MPS";
   }
   run([](Rank& rank) {
     EXPECT_EQ(outcomeOfALateStart(rank, Guard::kNone), "");
-    EXPECT_PRED_FORMAT2(IsSubstring, "timed out", outcomeOfALateStart(rank, Guard::kRollCall));
+    if (rank.sharesAHopperGpu()) {
+      EXPECT_PRED_FORMAT2(IsSubstring, "timed out", outcomeOfALateStart(rank, Guard::kRollCall));
+    }
   });
 }
 

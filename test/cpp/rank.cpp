@@ -105,6 +105,14 @@ std::string Rank::joinAll(const std::string& text) {
   return all;
 }
 
+bool Rank::sharesAHopperGpu() const {
+  int generation = 0;
+#if CAR_HAS_CUDA
+  cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device.index);
+#endif
+  return onGpu() && generation >= 9 && gpuCount() < worldSize;
+}
+
 std::shared_ptr<void> Rank::allocate(size_t bytes) const {
 #if CAR_HAS_CUDA
   if (onGpu()) {

@@ -50,6 +50,9 @@ class Rank {
 
   bool onGpu() const { return device.type == DeviceType::kCuda; }
 
+  /// Whether all ranks run on one GPU, which is a Hopper or later.
+  bool sharesAHopperGpu() const;
+
   int index;
   int worldSize;
   Device device;

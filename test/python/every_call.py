@@ -83,13 +83,13 @@ def _sparse(comm, more):
     return lambda: ops.car_sparse_allreduce(*arguments, group_name=comm.name)[1], table
 
 
-def _norm(comm, more, rows, width, fp8=False, static=False):
+def _norm(comm, more, rows, width, fp8=False, static=False, dtype=torch.float32):
     """The sums are 4 or -4, so that the norm is exact. All outputs are joined."""
     shape = [rows + more, width]
     signs = (_whole(comm, shape, 0) % 2 * 2 - 1).float()
     xs = [_whole(comm, shape, rank).float() for rank in range(comm.world_size)]
     weight = 448 / 2.0 ** (torch.arange(width, device=comm.device) % 8)
-    arguments = xs[comm.rank], 4 * signs - sum(xs), weight, 0.0
+    arguments = *(each.to(dtype) for each in (xs[comm.rank], 4 * signs - sum(xs), weight)), 0.0
     op = ops.car_allreduce_rmsnorm_fp8 if fp8 else ops.car_allreduce_rmsnorm
     scale = {"scale": torch.ones(1, device=comm.device)} if static else {}
 
@@ -147,6 +147,7 @@ KINDS = {
     "bag_chunks": functools.partial(_lookup, count=1100, width=4001, bags=True),
     "sparse": _sparse,
     "norm": functools.partial(_norm, rows=3, width=4096),
+    "plain_norm": functools.partial(_norm, rows=3, width=4096, dtype=torch.bfloat16),
     "norm_in_teams": functools.partial(_norm, rows=1, width=8192),
     "norm_two_shot": functools.partial(_norm, rows=30, width=4096, fp8=True),
     "norm_chunks": functools.partial(_norm, rows=1100, width=4096, fp8=True),

@@ -115,6 +115,11 @@ def test_tune_writes_the_kernels_that_it_reports(tmp_path, capsys):
         assert row[-1] == next(r.kernel for r in tuning.ranges if int(row[0]) * 1024 <= r.up_to)
 
 
+def test_one_rank_has_nothing_to_tune(tmp_path, capsys):
+    assert command("tune", "--world-size", "1", "--output", tmp_path / "tuning.json") == 2
+    assert "no custom kernels to choose from" in capsys.readouterr().err
+
+
 def test_mistakes_are_refused_before_any_work(tmp_path, capsys):
     (damaged := tmp_path / "damaged.json").write_text("{")
     for arguments, problem in [

@@ -108,6 +108,7 @@ def _open(group: dist.ProcessGroup, group_name: str, device: torch.device) -> Co
             "transport": "auto",
             "max_bytes": None,
             "max_blocks": None,
+            "nccl_window": None,
         }
         given = {name: getattr(options, name) for name in defaults}
         settings = {} if given == defaults else given

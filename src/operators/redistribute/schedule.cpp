@@ -5,12 +5,6 @@
 namespace car {
 namespace {
 
-MoveMethod overNccl(const Topology& topology, const MoveSpec& spec, Method ofAllreduce) {
-  const bool even = spec.isEven(topology.worldSize);
-  return !spec.reduces() || (even && ofAllreduce == Method::kNcclAllreduce) ? MoveMethod::kWhole
-                                                                            : MoveMethod::kStaged;
-}
-
 MoveMethod overHeaps(const Topology& topology, const MoveSpec& spec) {
   if (spec.reduces() && spec.codec != Codec::kNone) {
     return MoveMethod::kStaged;
@@ -33,14 +27,22 @@ MoveSchedule schedule(const Topology& topology, const MoveSpec& spec) {
   if (topology.device == DeviceType::kCpu || topology.worldSize == 1) {
     return {Route::kCustom, MoveMethod::kStaged};
   }
+  const MoveSchedule custom{Route::kCustom, overHeaps(topology, spec)};
+  if (!spec.reduces()) {
+    const Route route = spec.kind == Operator::kUnevenAllToAll
+                            ? fusedRoute(topology, 1)
+                            : moveRoute(topology, spec.whole * elementBytes(spec.dtype));
+    return route == Route::kCustom ? custom : MoveSchedule{route, MoveMethod::kWhole};
+  }
   const Schedule ofAllreduce = schedule(
       topology,
       AllreduceSpec{.count = spec.whole, .dtype = spec.dtype, .op = spec.op, .codec = spec.codec});
-  const Route route =
-      spec.kind == Operator::kUnevenAllToAll ? fusedRoute(topology, 1) : ofAllreduce.route;
-  return route == Route::kCustom
-             ? MoveSchedule{Route::kCustom, overHeaps(topology, spec)}
-             : MoveSchedule{Route::kNccl, overNccl(topology, spec, ofAllreduce.method)};
+  if (ofAllreduce.route == Route::kCustom) {
+    return custom;
+  }
+  const bool ncclReduces =
+      spec.isEven(topology.worldSize) && ofAllreduce.method == Method::kNcclAllreduce;
+  return {Route::kNccl, ncclReduces ? MoveMethod::kWhole : MoveMethod::kStaged};
 }
 
 }  // namespace car
