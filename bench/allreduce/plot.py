@@ -2,14 +2,15 @@
 
 from bench import plots
 
-LINES = {"mylib, tuned": "C0", "vLLM": "C1", "FlashInfer": "C2", "symm_mem": "C3", "A copy": "grey"}
+LINES = {"mylib, tuned": "C0", "SGLang": "C4", "vLLM": "C1", "FlashInfer": "C2", "symm_mem": "C3"}
+LINES |= {"A copy": "grey"}
 UNITS = {"KiB": 2**10, "MiB": 2**20}
-TICKS = {2**13: "8 KiB", 2**17: "128 KiB", 2**21: "2 MiB", 2**25: "32 MiB"}
+TICKS = {2**13: "8 KiB", 2**17: "128 KiB", 2**21: "2 MiB", 2**24: "16 MiB"}
 
 
 def main() -> None:
     title = (
-        "A bfloat16 sum of ordinary tensors. All ranks on one H200 under MPS: not NVLink figures"
+        "A bfloat16 sum of ordinary tensors. All ranks on one H100 under MPS: not NVLink figures"
     )
     figure, panels = plots.panels(3, title)
     for panel, world_size in zip(panels, "248", strict=True):

@@ -86,6 +86,11 @@ def is_publisher() -> bool:
     return not dist.is_torchelastic_launched() or os.environ["RANK"] == "0"
 
 
+def terminal() -> str | None:
+    """The path of the command's terminal, for its ranks to show their progress on."""
+    return os.ttyname(2) if sys.stderr.isatty() else None
+
+
 def on_all_ranks(
     function: Callable[[Context, argparse.Namespace], Result],
     options: argparse.Namespace,
@@ -93,7 +98,7 @@ def on_all_ranks(
 ) -> Result | None:
     """Starts the ranks, or joins torchrun's. Returns rank 0's result, or None on the others. The
     world's communicator reads no tuning file."""
-    options.terminal = os.ttyname(2) if sys.stderr.isatty() else None
+    options.terminal = terminal()
     if dist.is_torchelastic_launched():
         with joined_to_torchrun(tuning="") as context:
             result = function(context, options)

@@ -141,7 +141,9 @@ def test_beside_torchs_own_nccl(ctx):
         assert_same_bits(ours, reduce(xs))
         assert_same_bits(theirs, reduce(xs))
     dist.destroy_process_group(group)
-    assert len(set(re.findall(r"\S*/libnccl\.so\S*", Path("/proc/self/maps").read_text()))) == 1
+    # torch maps its own copy even if another has been preloaded.
+    copies = set(re.findall(r"\S*/libnccl\.so\S*", Path("/proc/self/maps").read_text()))
+    assert len(copies) == 1 + ("libnccl" in os.environ.get("LD_PRELOAD", "")), copies
 
 
 @on_ranks(2, 4)

@@ -180,6 +180,13 @@ def test_the_soak_command(launcher):
 
 
 @on_ranks(2)
+def test_the_soak_shows_its_progress_from_rank_0(ctx, tmp_path):
+    screen = tmp_path / f"screen {ctx.rank}"
+    rounds.soak(ctx, 400, 0, terminal=str(screen))
+    assert "/400" in screen.read_text() if ctx.rank == 0 else not screen.exists()
+
+
+@on_ranks(2)
 def test_the_soak_finds_one_wrong_bit(ctx):
     right = cases._reduced
 

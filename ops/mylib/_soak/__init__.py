@@ -19,16 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    terminal = _commands.terminal()
     if dist.is_torchelastic_launched():
         with _commands.joined_to_torchrun() as context:
-            report = soak(context, options.calls, options.seed)
+            report = soak(context, options.calls, options.seed, terminal=terminal)
         if context.rank == 0:
             print(report)
         return 0
     with testing.Ranks(options.world_size) as ranks:
         print(f"Making {options.calls} calls on {options.world_size} ranks", flush=True)
         try:
-            print(ranks.run(soak, options.calls, options.seed, timeout=math.inf)[0])
+            reports = ranks.run(
+                soak, options.calls, options.seed, terminal=terminal, timeout=math.inf
+            )
+            print(reports[0])
         except testing.RankError as error:
             print(error, file=sys.stderr)
             return 1

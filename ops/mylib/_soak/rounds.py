@@ -6,7 +6,7 @@ import math
 import os
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +33,20 @@ _ROUTES: dict[str, tuple[dict[str, Any], int]] = {
 }
 
 
-def soak(context: Context, calls: int, seed: int, seconds: float = math.inf) -> str:
+def soak(
+    context: Context, calls: int, seed: int, seconds: float = math.inf, terminal: str | None = None
+) -> str:
     """Returns a report, or raises at the first wrong result. It ends at the first of its limits."""
     with contextlib.ExitStack() as stack, torch.inference_mode():
         comms, notes = _connect(context, stack)
         soaker = _Soaker(context, comms, seed)
+        show = stack.enter_context(_progress_bar(calls, terminal if context.rank == 0 else None))
         memory = []
         began = time.monotonic()
         for _ in _timing.for_seconds(seconds):
             soaker.run_round(min(calls, soaker.calls + min(_CALLS_IN_ROUND, calls // 4 + 1)))
             memory.append((soaker.calls, _memory_in_use(context)))
+            show(soaker.calls)
             if soaker.calls >= calls:
                 break
         seconds = time.monotonic() - began
@@ -55,6 +59,21 @@ def soak(context: Context, calls: int, seed: int, seconds: float = math.inf) -> 
     for part in sorted({(len(memory) - 1) * quarter // 4 for quarter in (1, 2, 3, 4)}):
         lines.append("After {} calls: {}".format(*memory[part]))
     return "\n".join([*lines, *notes, "Every result was right."])
+
+
+@contextlib.contextmanager
+def _progress_bar(calls: int, terminal: str | None) -> Iterator[Callable[[int], object]]:
+    """Gives a function that shows how many calls have been made, if there is a terminal."""
+    if terminal is None:
+        yield lambda made: None
+        return
+    from tqdm import tqdm
+
+    with (
+        open(terminal, "w") as file,
+        tqdm(total=calls, file=file, unit="call", leave=False, dynamic_ncols=True) as bar,
+    ):
+        yield lambda made: bar.update(min(made, calls) - bar.n)
 
 
 def _connect(

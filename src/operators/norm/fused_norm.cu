@@ -6,8 +6,8 @@
 namespace car {
 namespace {
 
-template <template <class> class NormOf>
-bool pushInClusters(const FusedCall& sum, const FlatNorm& norm, const auto& args) {
+template <template <class> class NormOf, class Args>
+bool pushInClusters(const FusedCall& sum, const FlatNorm& norm, const Args& args) {
   FusedTask task = sum.task;
   task.headerBlocks = args.grid.blocks;
   const Launch grid = args.grid.launch(sum.group, norm.rows, sum.stream);
