@@ -9,13 +9,7 @@ from torch import Tensor
 
 from mylib import _autograd
 from mylib._native import public
-from mylib._table_gradients import (
-    Table,
-    dense_gradients,
-    in_whole_batch,
-    is_capturing,
-    sparse_gradients,
-)
+from mylib._table_gradients import Table, dense_gradients, is_capturing, sparse_gradients
 from mylib._table_shapes import layout_of
 
 
@@ -58,8 +52,10 @@ class Differentiated(torch.autograd.Function):
         indices, offsets, weights, *shards = ctx.saved_tensors
         for_weights, *for_shards = ctx.needs_input_grad[4:]
         if lookup.scatter_world_size is not None:
-            grad = in_whole_batch(grad, lookup.scatter_world_size, lookup.group_name)
-        if not lookup.one_loss:
+            grad = public.car_allgather.default(
+                grad, lookup.scatter_world_size, group_name=lookup.group_name
+            )
+        elif not lookup.one_loss:
             grad = public.car_allreduce.default(grad, group_name=lookup.group_name)
         if offsets is None:
             indices = indices.reshape(-1)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mylib import _communicator
 from mylib._formats import dequantize
 
 
@@ -122,17 +121,3 @@ def _fake_gradients(
         shard.new_empty(shard.shape if for_shard else 0),
         grad.new_empty(indices.numel() if for_weights else 0, dtype=wide),
     )
-
-
-# An operator, since a compiled graph may be cached and then run by another rank.
-@torch.library.custom_op("_mylib::in_whole_batch", mutates_args=())
-def in_whole_batch(part: Tensor, world_size: int, group_name: str) -> Tensor:
-    """This rank's part of a batch, among zeros for the others'."""
-    whole = part.new_zeros(world_size, *part.shape)
-    whole[_communicator.find(group_name, part.device).rank] = part
-    return whole.flatten(0, 1)
-
-
-@in_whole_batch.register_fake
-def _fake_whole_batch(part: Tensor, world_size: int, group_name: str) -> Tensor:
-    return part.new_empty(world_size * part.shape[0], part.shape[1])
