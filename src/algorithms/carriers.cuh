@@ -50,7 +50,7 @@ struct CarriedAsItIs {
     return fragment;
   }
 
-  __device__ static const Fragment& unpack(const Fragment& fetched) { return fetched; }
+  __device__ static Fragment unpack(const Fragment& fetched) { return fetched; }
 };
 
 /// A thread's four vectors are one LosslessBlock. The last of them travels only if the block is

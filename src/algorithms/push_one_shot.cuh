@@ -54,7 +54,8 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
   // A short lean push has a block for the headers, and no thread has a second vector.
   constexpr bool kOnce = E::kIsLean && kBatch == 1;
   if (kOnce && E::kIsElementwise && threadIdx.x >= blockDim.x - task.rollCallThreads) {
-    return callRoll(group);
+    callRoll(group);
+    return;
   }
   const uint32_t end = task.vectors();
   const S source(task, sourceArgs);

@@ -29,7 +29,7 @@ __device__ inline void callRoll(const Group& group) {
   if (__any_sync(~0U, hasFailed ? 1 : 0) != 0) {
     return;
   }
-  const uint64_t grid = divideUp<uint64_t>(counted, kMaxBlocks);
+  const auto grid = divideUp<uint64_t>(counted, kMaxBlocks);
   bool isPresent = peerIndex >= group.worldSize - 1;
   if (!isPresent && counted % kMaxBlocks == 0) {
     storeRelaxed(&reinterpret_cast<Control*>(group.peerHeaps[peerIndex])->present[group.rank],

@@ -93,6 +93,7 @@ struct StatusCache {
 
 /// The part of the protocol's state that is in this rank's own memory. A CUDA graph may outlive the
 /// rest of the workspace, but its kernels still find here that the communicator is closed.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): some fields have their own lines.
 struct alignas(128) State {
   /// `failed` is 0 or one of these. With kClosed, a step under way has yet to tell its peers.
   static constexpr uint64_t kReported = 1;

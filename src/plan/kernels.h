@@ -52,7 +52,7 @@ inline bool packsFrames(const AllreduceSpec& spec) {
 
 /// With a codec, a streamed method's sums of float64 would not fit in the registers.
 inline bool canStream(const Topology& topology, const AllreduceSpec& spec) {
-  return !topology.isLocal() && !(isCoded(spec) && spec.dtype == DType::kFloat64);
+  return !topology.isLocal() && (!isCoded(spec) || spec.dtype != DType::kFloat64);
 }
 
 /// Where this holds, the streamed two-shot takes the place of the pulled one.

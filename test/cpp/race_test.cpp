@@ -172,8 +172,9 @@ std::string outcomeOfALateStart(Rank& rank, Guard dropped) {
   return rank.joinAll(thrownBy<Error>([&] {
     rank.runInGraph([&](Stream stream) {
       for (int call = 0; call < kTensors * kCallsOnEach; ++call) {
-        float* values = static_cast<float*>(data.get()) + (call / kCallsOnEach * kCount);
-        const TensorView tensor{values, DType::kFloat32, {&kCount, 1}};
+        const TensorView tensor{static_cast<float*>(data.get()) + (call / kCallsOnEach * kCount),
+                                DType::kFloat32,
+                                {&kCount, 1}};
         communicator->allreduce(tensor, tensor, {}, stream);
       }
       std::this_thread::sleep_for(milliseconds(rank.index == kSlowRank ? 500 : 0));

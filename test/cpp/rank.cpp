@@ -194,6 +194,8 @@ void OnRanks::run(const std::function<void(Rank&)>& body) {
     children[index] = inChild([&] {
       SCOPED_TRACE("rank " + std::to_string(index));
       Rank rank(index, GetParam().worldSize, prepareDevice(GetParam(), index), folder);
+      // A process that starts after a set-up was given up takes that for an earlier job's.
+      rank.barrier();
       EXPECT_EQ(thrownBy<std::exception>([&] { body(rank); }), "");
       return HasFailure() ? 1 : 0;
     });
