@@ -22,14 +22,19 @@ Value get(AOTITorchError (*getter)(AtenTensorHandle, Value*), AtenTensorHandle t
   return value;
 }
 
-std::optional<car::DType> dtypeOf(AtenTensorHandle tensor) {
-  // The codes are in the order of car::DType.
+// Torch's codes are in the order of car::DType.
+const auto& dtypeCodes() {
   static const std::array kCodes{aoti_torch_dtype_float32(),  aoti_torch_dtype_float16(),
                                  aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float64(),
                                  aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
-  const auto* found = std::ranges::find(kCodes, get(aoti_torch_get_dtype, tensor));
-  return found == kCodes.end() ? std::nullopt
-                               : std::optional(static_cast<car::DType>(found - kCodes.begin()));
+  return kCodes;
+}
+
+std::optional<car::DType> dtypeOf(AtenTensorHandle tensor) {
+  const auto& codes = dtypeCodes();
+  const auto* found = std::ranges::find(codes, get(aoti_torch_get_dtype, tensor));
+  return found == codes.end() ? std::nullopt
+                              : std::optional(static_cast<car::DType>(found - codes.begin()));
 }
 
 void requireStrided(AtenTensorHandle tensor, const char* argument) {
@@ -97,11 +102,29 @@ std::optional<car::Device> Tensor::device() const {
   return type == aoti_torch_device_type_cpu() ? std::optional(car::Device{}) : std::nullopt;
 }
 
-void Tensor::requireOn(const char* argument, car::Device device) const {
+car::Device Tensor::knownDevice(const char* argument) const {
+  if (const auto found = device()) {
+    return *found;
+  }
+  throw std::invalid_argument(std::string(argument) + " must be on the CPU or a CUDA device");
+}
+
+bool Tensor::isOn(car::Device device) const {
   const auto actual = this->device();
-  if (!actual || actual->type != device.type ||
-      (device.type == car::DeviceType::kCuda && actual->index != device.index)) {
-    throw std::invalid_argument(std::string(argument) + " is on " + nameOf(actual) +
+  return actual && actual->type == device.type &&
+         (device.type == car::DeviceType::kCpu || actual->index == device.index);
+}
+
+void Tensor::requireBesideInput(const char* argument, car::Device device) const {
+  if (!isOn(device)) {
+    throw std::invalid_argument(std::string(argument) + " is on " + nameOf(this->device()) +
+                                ", but input is on " + nameOf(device));
+  }
+}
+
+void Tensor::requireOn(const char* argument, car::Device device) const {
+  if (!isOn(device)) {
+    throw std::invalid_argument(std::string(argument) + " is on " + nameOf(this->device()) +
                                 ", but the communicator is on " + nameOf(device) +
                                 "; move the tensor, or call mylib.init with its device");
   }
@@ -202,6 +225,16 @@ Tensor Tensor::bytesOnGpu(size_t count, int index) {
   checkAllocation(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
                                            aoti_torch_device_type_cuda(), index, &result),
                   "a call's temporary memory");
+  return Tensor(result);
+}
+
+Tensor Tensor::onCpuAt(const void* data, std::span<const int64_t> sizes,
+                       std::span<const int64_t> strides, int32_t dtype) {
+  AtenTensorHandle result = nullptr;
+  checkTorch(aoti_torch_create_tensor_from_blob(
+                 const_cast<void*>(data), static_cast<int64_t>(sizes.size()), sizes.data(),
+                 strides.data(), 0, dtype, aoti_torch_device_type_cpu(), 0, &result),
+             "viewing memory as a tensor");
   return Tensor(result);
 }
 
@@ -346,6 +379,17 @@ car::Stream currentStream(car::Device device) {
   void* stream = nullptr;
   checkTorch(kGetStream(device.index, &stream), "finding the current stream");
   return static_cast<car::Stream>(stream);
+}
+
+int32_t torchDType(car::DType dtype) {
+  return dtypeCodes().at(static_cast<size_t>(dtype));
+}
+
+car::Borrow borrowFromTorch(int gpu) {
+  return [gpu](size_t bytes, car::Stream /*stream*/) {
+    const auto owner = std::make_shared<Tensor>(Tensor::bytesOnGpu(bytes, gpu));
+    return std::shared_ptr<void>(owner, const_cast<void*>(owner->data()));
+  };
 }
 
 int32_t torchDeviceType(car::DeviceType type) {

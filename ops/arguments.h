@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "car/linear.h"
 #include "car/tables.h"
 #include "car/tuning.h"
 
@@ -75,8 +76,14 @@ class Tensor {
   /// Returns nothing for devices other than the CPU and CUDA.
   std::optional<car::Device> device() const;
 
+  /// Throws std::invalid_argument, naming `argument`, for any other device.
+  car::Device knownDevice(const char* argument) const;
+
   /// Throws std::invalid_argument, naming `argument`, unless this is strided and on `device`.
   void requireOn(const char* argument, car::Device device) const;
+
+  /// This form is for a call without a communicator, whose input is on `device`.
+  void requireBesideInput(const char* argument, car::Device device) const;
 
   /// These throw as `requireOn` does, and also for a dtype that cannot be reduced.
   car::TensorView view(const char* argument, car::Device device) const;
@@ -99,6 +106,9 @@ class Tensor {
   /// outermost.
   Tensor empty(std::span<const int64_t> sizes, int32_t dtype, bool byColumn = false) const;
   static Tensor bytesOnGpu(size_t count, int index);
+  /// The tensor does not own `data`.
+  static Tensor onCpuAt(const void* data, std::span<const int64_t> sizes,
+                        std::span<const int64_t> strides, int32_t dtype);
   Tensor emptyLike() const { return empty(sizes(), dtype()); }
 
   /// Returns this tensor if it is dense and aligned to 16 bytes, or else a copy that is. Throws as
@@ -116,6 +126,8 @@ class Tensor {
 
  private:
   explicit Tensor(AtenTensorHandle handle);
+
+  bool isOn(car::Device device) const;
 
   std::unique_ptr<AtenTensorOpaque, decltype(&aoti_torch_delete_tensor_object)> handle_;
 };
@@ -170,6 +182,13 @@ car::DeviceType parseDeviceType(std::string_view text);
 car::Stream currentStream(car::Device device);
 
 int32_t torchDeviceType(car::DeviceType type);
+
+/// `dtype` is not kByte.
+int32_t torchDType(car::DType dtype);
+
+/// Torch's cache may hold all free memory, so temporary memory comes from torch. It allocates on
+/// the current stream, which is the call's.
+car::Borrow borrowFromTorch(int gpu);
 
 /// The arguments that all allreduce operators start with: input, bias, op, codec, algorithm.
 struct AllreduceArguments {

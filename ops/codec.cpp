@@ -12,13 +12,6 @@
 namespace mylib {
 namespace {
 
-car::Device deviceOf(const Tensor& tensor, const std::string& argument) {
-  if (const auto device = tensor.device()) {
-    return *device;
-  }
-  throw std::invalid_argument(argument + " must be on the CPU or a CUDA device");
-}
-
 int64_t countOf(std::span<const int64_t> shape) {
   int64_t count = 1;
   for (const int64_t size : shape) {
@@ -39,7 +32,7 @@ void requireFloating(int32_t dtype, const std::string& argument) {
 void encode(StableIValue* stack) {
   Tensor given(stack[0]);
   const car::Codec codec = parseBlockCodec(Text(stack[1]).view());
-  const car::Device device = deviceOf(given, "input");
+  const car::Device device = given.knownDevice("input");
   requireFloating(given.dtype(), "input");
   const Tensor input = std::move(given).flat("input");
   const auto bytes = static_cast<int64_t>(car::encodedBytes(codec, countOf(input.sizes())));
@@ -56,7 +49,7 @@ void decode(StableIValue* stack) {
   const int32_t dtype = unboxDType(stack[3]).value_or(aoti_torch_dtype_float32());
   requireFloating(dtype, "out_dtype");
   const car::Codec codec = parseBlockCodec(codecName.view());
-  const car::Device device = deviceOf(given, "codes");
+  const car::Device device = given.knownDevice("codes");
   const Tensor codes = std::move(given).flat("codes");
   if (codes.dtype() != aoti_torch_dtype_uint8()) {
     throw std::invalid_argument("codes must be uint8, as car_encode returns them");

@@ -107,12 +107,7 @@ void open(StableIValue* stack) {
     car::Communicator::decline(store, rank, error.what());
     throw;
   }
-  // Torch's cache may hold all free memory, so temporary memory comes from torch. It allocates on
-  // the current stream, which is the call's.
-  options.borrow = [index = options.device.index](size_t bytes, car::Stream /*stream*/) {
-    const auto owner = std::make_shared<Tensor>(Tensor::bytesOnGpu(bytes, index));
-    return std::shared_ptr<void>(owner, const_cast<void*>(owner->data()));
-  };
+  options.borrow = borrowFromTorch(options.device.index);
   stack[0] = registry::add(std::make_shared<car::Communicator>(store, rank, worldSize, options));
 }
 

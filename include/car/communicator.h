@@ -145,6 +145,12 @@ class Communicator {
   void linear(const Matrix& input, const Matrix& weight, const TensorView& output,
               const LinearOptions& options = {}, Stream stream = nullptr);
 
+  /// Collective. Does what `linear` does, and then adds the residual and normalizes as
+  /// `allreduceRmsNorm` does. The rules of both apply to the two outputs.
+  void linearRmsNorm(const Matrix& input, const Matrix& weight, const TensorView& normWeight,
+                     const TensorView& normed, const TensorView& residualOut,
+                     const LinearNormOptions& options = {}, Stream stream = nullptr);
+
   /// These four are collective. An output must not overlap its input.
   void reduceScatter(const TensorView& input, const TensorView& output,
                      const ReduceScatterOptions& options = {}, Stream stream = nullptr);

@@ -20,6 +20,8 @@ from mylib._backend import BackendOptions
 from mylib._communicator import Communicator, Plan
 from mylib._formats import quantize_table
 from mylib._init import init
+from mylib._published_weights import weight_from_fp8_blocks, weight_from_gptq
+from mylib._weights import dequantize_weight, quantize_weight
 
 __all__ = [
     "BackendOptions",
@@ -27,8 +29,12 @@ __all__ = [
     "Plan",
     "compiler",
     "ddp",
+    "dequantize_weight",
     "fsdp",
     "init",
     "nn",
     "quantize_table",
+    "quantize_weight",
+    "weight_from_fp8_blocks",
+    "weight_from_gptq",
 ]

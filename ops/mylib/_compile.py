@@ -97,6 +97,15 @@ def register_without_result(name: str, shapes: Callable[..., Any] | None = None)
     _register(getattr(public, f"car_{name}"), fake, traced)
 
 
+def register_local(op: Any, shapes: Callable[..., Any]) -> None:
+    """For an operator that sends nothing, and so may be dropped, merged and moved."""
+
+    def fake(*args: Any, **options: Any) -> Any:
+        return _faked(op, shapes, *args, **options)
+
+    torch.library.register_fake(op, fake)
+
+
 def like_input(input: Tensor, *rest: Any, **options: Any) -> Tensor:
     return input.new_empty(input.shape)
 

@@ -1,5 +1,6 @@
 """Shapes and gradients of the norm operators."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -39,52 +40,72 @@ def _fp8_shapes(
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class LocalNorm:
+    """What follows a sum on each rank: the bias, the residual and the norm."""
+
+    eps: float
+    weight_offset: float
+    bias_shape: torch.Size | None
+
+    @staticmethod
+    def of(eps: float, weight_offset: float, bias: Tensor | None) -> "LocalNorm":
+        return LocalNorm(eps, weight_offset, None if bias is None else bias.shape)
+
+    def gradients(
+        self,
+        normed_grad: Tensor | None,
+        sums_grad: Tensor | None,
+        sums: Tensor,
+        weight: Tensor,
+        for_residual: bool,
+        for_weight: bool,
+        for_bias: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """Returns this rank's for the sum, the residual, the weight and the bias."""
+        wide = torch.promote_types(sums.dtype, torch.float32)
+        grad = torch.zeros_like(sums, dtype=wide) if sums_grad is None else sums_grad.to(wide)
+        weight_grad = bias_grad = None
+        if normed_grad is not None:
+            rows = sums.to(wide)
+            mean = rows.square().mean(-1, keepdim=True) + self.eps
+            inverse = mean.where(mean != 0, torch.inf).rsqrt()
+            unit = rows * inverse
+            pulled = normed_grad * (weight.to(wide) + self.weight_offset)
+            grad = grad + inverse * (pulled - unit * (pulled * unit).mean(-1, keepdim=True))
+            if for_weight:
+                weight_grad = (normed_grad * unit).sum_to_size(weight.shape).to(weight.dtype)
+        if for_bias and self.bias_shape is not None:
+            bias_grad = grad.sum_to_size(self.bias_shape).to(sums.dtype)
+        own = grad.to(sums.dtype)
+        return own, own if for_residual else None, weight_grad, bias_grad
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         run: Callable[[], tuple[Tensor, Tensor]],
-        eps: float,
-        options: dict[str, Any],
+        norm: LocalNorm,
+        group_name: str,
         input: Tensor,
         residual: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         normed, sums = run()
-        ctx.eps, ctx.options = eps, options
-        ctx.bias_shape = None if bias is None else bias.shape
+        ctx.norm, ctx.group_name = norm, group_name
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(sums, weight)
         return normed, sums
 
     @staticmethod
-    def backward(
-        ctx: Any, normed_grad: Tensor | None, sums_grad: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        sums, weight = ctx.saved_tensors
-        for_input, for_residual, for_weight, for_bias = ctx.needs_input_grad[3:]
-        wide = torch.promote_types(sums.dtype, torch.float32)
-        grad = torch.zeros_like(sums, dtype=wide) if sums_grad is None else sums_grad.to(wide)
-        weight_grad = None
-        if normed_grad is not None:
-            rows = sums.to(wide)
-            mean = rows.square().mean(-1, keepdim=True) + ctx.eps
-            inverse = mean.where(mean != 0, torch.inf).rsqrt()
-            unit = rows * inverse
-            pulled = normed_grad * (weight.to(wide) + ctx.options.get("weight_offset", 0.0))
-            grad = grad + inverse * (pulled - unit * (pulled * unit).mean(-1, keepdim=True))
-            if for_weight:
-                weight_grad = (normed_grad * unit).sum_to_size(weight.shape).to(weight.dtype)
-        own, group_name = grad.to(sums.dtype), ctx.options.get("group_name", "")
-        return (
-            *(None, None, None),
-            public.car_allreduce.default(own, group_name=group_name) if for_input else None,
-            # A rank's other arguments reach only its own outputs.
-            own if for_residual else None,
-            weight_grad,
-            grad.sum_to_size(ctx.bias_shape).to(sums.dtype) if for_bias else None,
-        )
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        for_input, *for_others = ctx.needs_input_grad[3:]
+        # A rank's other arguments reach only its own outputs.
+        own, *others = ctx.norm.gradients(*grads, *ctx.saved_tensors, *for_others)
+        total = public.car_allreduce.default(own, group_name=ctx.group_name) if for_input else None
+        return None, None, None, total, *others
 
 
 def _norm_arguments(
@@ -95,7 +116,8 @@ def _norm_arguments(
     bias: Tensor | None = None,
     **options: Any,
 ) -> tuple[Any, ...]:
-    return eps, options, input, residual, weight, bias
+    norm = LocalNorm.of(eps, options.get("weight_offset", 0.0), bias)
+    return norm, options.get("group_name", ""), input, residual, weight, bias
 
 
 def _fp8_arguments(*args: Any, **options: Any) -> tuple[Any, ...]:

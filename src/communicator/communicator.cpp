@@ -98,6 +98,15 @@ void Communicator::linear(const Matrix& input, const Matrix& weight, const Tenso
   impl_->run("car::linear", stream, [&] { return checkedLinear(input, weight, output, options); });
 }
 
+void Communicator::linearRmsNorm(const Matrix& input, const Matrix& weight,
+                                 const TensorView& normWeight, const TensorView& normed,
+                                 const TensorView& residualOut, const LinearNormOptions& options,
+                                 Stream stream) {
+  impl_->run("car::linearRmsNorm", stream, [&] {
+    return checkedNormedLinear(input, weight, normWeight, normed, residualOut, options);
+  });
+}
+
 void Communicator::reduceScatter(const TensorView& input, const TensorView& output,
                                  const ReduceScatterOptions& options, Stream stream) {
   impl_->run("car::reduceScatter", stream,

@@ -12,10 +12,6 @@ namespace {
 
 constexpr size_t kScratchBytes = 1 * kMiB;
 
-Borrowed borrowOnHost(size_t bytes) {
-  return {new std::byte[bytes], std::default_delete<std::byte[]>()};
-}
-
 class CpuEngine final : public Engine {
  public:
   CpuEngine(Agreement agreement, const Patience& patience)

@@ -3,8 +3,9 @@
 
 #include <span>
 
-#include "format/dtype.h"
+#include "format/activation.h"
 #include "format/layout.h"
+#include "format/weights.h"
 
 namespace car {
 
@@ -48,6 +49,10 @@ class Compute {
   /// Decodes `count` elements, adds the bias, and then rounds them to `dtype`.
   virtual void decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output,
                       int64_t count, const Bias& bias) = 0;
+
+  /// These two write the dense operands of a GEMM. A weight's `dtype` has 16 bits.
+  virtual void activate(const GatedRows& input, std::byte* output) = 0;
+  virtual void dequantize(const QuantizedWeight& weight, DType dtype, std::byte* output) = 0;
 };
 
 }  // namespace car

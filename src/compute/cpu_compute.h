@@ -25,6 +25,8 @@ class CpuCompute final : public Compute {
                    int64_t count, const Reduction& reduction) override;
   void decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output, int64_t count,
               const Bias& bias) override;
+  void activate(const GatedRows& input, std::byte* output) override;
+  void dequantize(const QuantizedWeight& weight, DType dtype, std::byte* output) override;
 
  private:
   VectorLevel level_;

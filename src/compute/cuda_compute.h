@@ -20,6 +20,8 @@ class CudaCompute final : public Compute {
                    int64_t count, const Reduction& reduction) override;
   void decode(Codec codec, DType dtype, const std::byte* codes, std::byte* output, int64_t count,
               const Bias& bias) override;
+  void activate(const GatedRows& input, std::byte* output) override;
+  void dequantize(const QuantizedWeight& weight, DType dtype, std::byte* output) override;
 
   /// Fills `tensor` with NaN, or integers with zeros, if `*failed` is set by then.
   void poisonIf(const uint64_t* failed, const Layout& tensor);

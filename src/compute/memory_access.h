@@ -11,6 +11,10 @@ namespace car {
 /// Temporary memory, aligned to a vector. On a GPU it may be freed once its last use is queued.
 using Borrowed = std::shared_ptr<std::byte>;
 
+inline Borrowed borrowOnHost(size_t bytes) {
+  return {new std::byte[bytes], std::default_delete<std::byte[]>()};
+}
+
 struct MemoryAccess {
   std::function<Borrowed(size_t bytes)> borrow;
   /// Copies a few words to the host, once the steps so far are done. Throws Error if they failed.

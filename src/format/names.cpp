@@ -1,5 +1,6 @@
 #include <array>
 
+#include "car/linear.h"
 #include "car/tables.h"
 #include "car/tuning.h"
 
@@ -46,6 +47,14 @@ std::string_view name(Transport transport) {
 
 std::string_view name(TableFormat format) {
   return pick(format, std::array{"dense", "fused8", "fused4", "fused2", "tbe8", "tbe4", "tbe2"});
+}
+
+std::string_view name(WeightFormat format) {
+  return pick(format, std::array{"dense", "fp8", "int4"});
+}
+
+std::string_view name(Activation activation) {
+  return pick(activation, std::array{"none", "silu_mul"});
 }
 
 std::string_view name(BagMode mode) {

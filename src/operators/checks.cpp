@@ -13,10 +13,11 @@ std::string shapeOf(std::span<const int64_t> sizes) {
   return "[" + text + "]";
 }
 
-Layout likeInput(const TensorView& view, const char* argument, const TensorView& input) {
+Layout likeInput(const TensorView& view, const char* argument, const TensorView& input,
+                 const char* inputName) {
   if (view.dtype != input.dtype || !std::ranges::equal(view.sizes, input.sizes)) {
-    refuse(argument, " is ", name(view.dtype), " ", shapeOf(view.sizes),
-           "; it must be like input, ", name(input.dtype), " ", shapeOf(input.sizes));
+    refuse(argument, " is ", name(view.dtype), " ", shapeOf(view.sizes), "; it must be like ",
+           inputName, ", ", name(input.dtype), " ", shapeOf(input.sizes));
   }
   return {view, argument};
 }

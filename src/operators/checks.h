@@ -16,7 +16,8 @@ template <class... Parts>
 std::string shapeOf(std::span<const int64_t> sizes);
 
 /// Returns the layout of a tensor that must have the dtype and shape of `input`.
-Layout likeInput(const TensorView& view, const char* argument, const TensorView& input);
+Layout likeInput(const TensorView& view, const char* argument, const TensorView& input,
+                 const char* inputName = "input");
 
 void checkWritable(const Layout& tensor, const char* argument);
 void checkCodec(DType dtype, Codec codec);

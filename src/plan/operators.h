@@ -24,6 +24,7 @@ enum class Operator : uint8_t {
   kBroadcast,
   kSend,
   kRecv,
+  kLinearRmsNorm,
 };
 
 /// An error shows a DigestedSpec as `opening`, the count, some options, and what was `digested`.
@@ -40,7 +41,8 @@ inline constexpr auto kDigestedOperators = std::to_array<OperatorText>({
     {Operator::kSparseAllreduce, "sparse_allreduce(row size=", "num_rows and row shape"},
     {Operator::kRmsNorm, "allreduce_rmsnorm(size=", "row size and options"},
     {Operator::kRmsNormFp8, "allreduce_rmsnorm_fp8(size=", "row size and options"},
-    {Operator::kLinear, "linear(size=", "row size and bias"},
+    {Operator::kLinear, "linear(size=", "row size, bias and options"},
+    {Operator::kLinearRmsNorm, "linear_rmsnorm(size=", "row size and options"},
     {Operator::kReduceScatter, "reducescatter(size=", "shape, dim and splits"},
     {Operator::kAllGather, "allgather(whole size=", "shape, type, dim and splits"},
     {Operator::kAllToAll, "alltoall(size=", "shape and type"},

@@ -110,6 +110,25 @@ def _linear(comm, more, rows, width):
     return call, sum(x @ weight.T for x, weight in zip(xs, weights, strict=True))
 
 
+def _linear_norm(comm, more, rows, width):
+    """The weight is in int4, and the sums are 4 or -4. Both outputs are joined."""
+    ranks, shape = range(comm.world_size), [rows + more, width]
+    # Each row of the input has a single 1, so that the sums are exact in bfloat16.
+    x = torch.eye(128, device=comm.device)[torch.arange(shape[0], device=comm.device) % 128]
+    codes = [_whole(comm, [width, 128], rank) % 16 for rank in ranks]
+    packed = (codes[comm.rank][:, 0::2] + 16 * codes[comm.rank][:, 1::2]).to(torch.uint8)
+    signs = _whole(comm, shape, 0) % 2 * 2 - 1
+    residual = (4 * signs - x @ (sum(codes) - 3 * comm.world_size).float().T).bfloat16()
+    scale = residual.new_tensor([1, 3]).expand(width, 1, 2)
+    arguments = x.bfloat16(), packed, residual, residual.new_ones(width), 0.0, None, scale
+
+    def call():
+        options = {"weight_format": "int4", "group_name": comm.name}
+        return torch.cat(ops.car_linear_rmsnorm(*arguments, **options), 1).float()
+
+    return call, torch.cat([signs, 4 * signs], 1).float()
+
+
 def _moved(comm, more, op, width, uneven=False, **options):
     """The parts are columns, but in an all-to-all rows."""
     ranks = range(comm.world_size)
@@ -156,6 +175,8 @@ KINDS = {
     "staged_static_norm": functools.partial(_norm, rows=3, width=511, fp8=True, static=True),
     "linear": functools.partial(_linear, rows=3, width=100),
     "linear_chunks": functools.partial(_linear, rows=1100, width=4096),
+    "linear_norm": functools.partial(_linear_norm, rows=3, width=512),
+    "linear_norm_chunks": functools.partial(_linear_norm, rows=1100, width=4096),
     "push_gather": functools.partial(_moved, op="allgather", width=12),
     "push_scatter": functools.partial(_moved, op="reducescatter", width=101),
     "coded_gather": functools.partial(_moved, op="allgather", width=12, codec="bf16"),

@@ -72,3 +72,29 @@ def test_state_dicts(ctx):
         stored = torch.load(STORED / f"{name}-1-rank{ctx.rank}.pt")
         holder.load_state_dict(stored)
         torch.testing.assert_close(holder.state_dict(), stored, rtol=0, atol=0, check_device=False)
+
+
+def test_quantized_weights():
+    """Each stored weight comes with the values that it stood for when it was stored."""
+    for format, packed, scale, values in torch.load(STORED / "weights-1.pt"):
+        assert torch.equal(mylib.dequantize_weight(packed, scale, format), values.float())
+        identity = torch.eye(values.shape[1], dtype=values.dtype)
+        product = torch.ops.mylib.car_local_linear(
+            identity, packed, None, scale, weight_format=format
+        )
+        assert torch.equal(product.T, values)
+
+
+def quantized_layers(ctx):
+    """The stored ones were saved from these. Each rank's weight stands for its rank plus one."""
+    options = {"bias": False, "device": ctx.device}
+    fp8 = mylib.nn.ColumnParallelLinear(2, 4, weight_format="fp8", granularity="block", **options)
+    int4 = mylib.nn.RowParallelLinear(4, 2, weight_format="int4", dtype=torch.float16, **options)
+    return torch.nn.Sequential(fp8, int4)
+
+
+@on_ranks(2)
+def test_the_state_dicts_of_quantized_layers(ctx):
+    layers = quantized_layers(ctx)
+    layers.load_state_dict(torch.load(STORED / f"quantized-layers-1-rank{ctx.rank}.pt"))
+    assert layers(torch.ones(2, dtype=torch.float16, device=ctx.device)).tolist() == [20, 20]

@@ -12,7 +12,7 @@ LAYERS = [
     *("algorithms", "operators", "communicator"),
 ]
 # Any operator may be built from the allreduce. Its hierarchical route scatters and gathers.
-BUILT_FROM = {"allreduce": "redistribute"}
+BUILT_FROM = {"allreduce": ["redistribute"], "linear": ["allreduce", "norm"]}
 
 
 def includes_of(file):
@@ -62,9 +62,12 @@ def test_only_the_public_methods_name_an_operators_folder_from_outside():
     for file, included in includes_in(SOURCE):
         if included.parts[0] == "operators" and len(included.parts) > 2:
             home = file.parent.name if file.parents[1].name == "operators" else None
-            if home is None or included.parts[1] not in (home, BUILT_FROM.get(home, "allreduce")):
+            if home is None or included.parts[1] not in (
+                home,
+                *BUILT_FROM.get(home, ["allreduce"]),
+            ):
                 strangers.add(str(file.relative_to(SOURCE)))
-    assert strangers == {"communicator/communicator.cpp"}
+    assert strangers == {"communicator/communicator.cpp", "communicator/local_linear.cpp"}
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ CALLS = [
     *on_route("host", "push", "two_shot", "lookup_chunks", "sparse", "linear_chunks"),
     *on_route("host", "push_gather", "uneven_alltoall"),
     *on_route("nccl", "push_gather", "push_scatter", "staged_scatter", "uneven_alltoall"),
-    *on_route("nccl", "push", "streamed", "bags", "sparse", "norm", "linear"),
+    *on_route("nccl", "push", "streamed", "bags", "sparse", "norm", "linear", "linear_norm"),
     *on_route("nccl_beside_heaps", "push", "push_lookup"),
     *on_route("host", "lossless"),
     *on_route("in_turns", "two_shot", "chunks", "streamed", "lossless", "norm"),

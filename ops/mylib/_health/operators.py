@@ -52,6 +52,13 @@ def _sums(context: Context, xs: Tensor) -> Outcomes:
     codes, scales, _ = public.car_allreduce_rmsnorm_fp8(*arguments)
     yield "car_allreduce_rmsnorm_fp8", codes.float() * scales, normed, 2**-3
 
+    identity = torch.eye(_WIDTH, device=x.device)
+    fused, _ = public.car_linear_rmsnorm(x, identity, *arguments[1:])
+    yield "car_linear_rmsnorm", fused, normed, 1e-5
+    codes, scale = xs[0].to(torch.float8_e4m3fn), x.new_ones(1)
+    local = public.car_local_linear(x.half(), codes, None, scale, weight_format="fp8")
+    yield "car_local_linear", local, (x[:, None] * xs[0]).sum(2).half(), 0
+
     codes = public.car_encode(x / 3, "bf16")
     yield "car_encode", codes, (x / 3).bfloat16().view(-1).view(torch.uint8), 0
     yield "car_decode", public.car_decode(codes, "bf16", x.shape), (x / 3).bfloat16().float(), 0

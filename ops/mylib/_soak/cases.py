@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mylib import _weights
 from mylib._communicator import Communicator
 from mylib._native import public
 
@@ -96,9 +97,10 @@ class Maker:
             self._sparse,
             self._norm,
             self._linear,
+            self._quantized_linear,
             self._parts,
         ]
-        return self._shared.choices(kinds, [20, 4, 3, 1, 4, 2, 6])[0](name)
+        return self._shared.choices(kinds, [20, 4, 3, 1, 4, 2, 2, 6])[0](name)
 
     def allreduce(self, name: str, in_nccl: bool = False) -> Case:
         """NCCL's own allreduce is exact only for integers."""
@@ -210,6 +212,33 @@ class Maker:
 
         label = f"linear to {rows} x {width} {dtype} in {name!r}"
         return Case(label, call, _bytes_of(_reduced(products, None, "sum", "none")))
+
+    def _quantized_linear(self, name: str) -> Case:
+        """With a norm, whose residual makes it exact, as in `_norm`."""
+        pick = self._shared.choice
+        format, rows, width = pick(["fp8", "int4"]), pick([1, 8, 40]), pick([32, 1024])
+        # Each row of an input picks one column of the weight.
+        columns = [self._whole(rows, 128) for _ in self._ranks]
+        below = min(max(128 // len(self._ranks), 2), 16)
+        codes = [self._whole(width * 128, below).view(width, 128) for _ in self._ranks]
+        total = sum(weight[:, picked].T for weight, picked in zip(codes, columns, strict=True))
+        signs = 2 * self._whole(rows * width, 2).view(rows, width) - 1
+        gains = self._values(width, torch.bfloat16)
+        own = codes[self._rank]
+        if format == "int4":
+            packed = _weights.pack_nibbles(own.to(torch.uint8))
+            scale = gains.new_tensor([1, 0]).repeat(width, 1, 1)
+        else:
+            packed, scale = own.to(torch.float8_e4m3fn), gains.new_ones(1, dtype=torch.float32)
+        input = torch.nn.functional.one_hot(columns[self._rank].long(), 128).to(gains)
+        arguments = input, packed, (4 * signs - total).to(gains), gains, 0.0, None, scale
+
+        def call() -> Tensor:
+            options = {"weight_format": format, "group_name": name}
+            return _joined(public.car_linear_rmsnorm(*arguments, **options))
+
+        label = f"{format} linear and norm to {rows} x {width} in {name!r}"
+        return Case(label, call, _joined([signs * (gains + 0.0), (4 * signs).to(gains)]))
 
     def _embedding(self, name: str) -> Case:
         values, shard, begin, options = self._table(self._size(2048))

@@ -30,7 +30,9 @@ class _Copy:
         layer, tensor = self.layer, getattr(self.layer, self.name)
         dim = layer._split_dims().get(self.name)
         kept = None if dim is None else (dim, layer._offset(), layer._count(), layer._ranks)
-        return kept, type(tensor), tensor.shape, tensor.dtype, tensor.device
+        # The codes of a quantized weight depend on which values share a scale.
+        granularity = getattr(layer, "granularity", "row") if self.name == "weight" else None
+        return kept, granularity, type(tensor), tensor.shape, tensor.dtype, tensor.device
 
 
 _copies: contextvars.ContextVar[list[_Copy] | None] = contextvars.ContextVar("copies", default=None)

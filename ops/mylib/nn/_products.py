@@ -4,9 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from mylib._linear import Differentiated
+from mylib._linear import Differentiated, DifferentiatedWithNorm, Product
 from mylib._native import public
+from mylib._norm import LocalNorm
+from mylib.nn._quantized import padded_width
+
+_PARTS = {"none": 1, "silu_mul": 2}
 
 
 class _Shared(torch.autograd.Function):
@@ -35,15 +40,59 @@ class _Summed(torch.autograd.Function):
         return _Shared.apply(grad, ctx.group_name), None
 
 
+def parts_of(activation: str) -> int:
+    """Returns how many columns of the input make one that the weight multiplies."""
+    if activation not in _PARTS:
+        raise ValueError(f"activation {activation!r} is not supported; use one of {list(_PARTS)}")
+    return _PARTS[activation]
+
+
+def _own_columns(
+    input: Tensor, offset: int | None, count: int, weight_format: str, activation: str = "none"
+) -> Tensor:
+    """Takes `count` features from `offset` on, and adds the zeros that the weight has."""
+    padding = padded_width(count, weight_format) - count
+    if offset is None and padding == 0:
+        return input
+    parts = parts_of(activation)
+    own = input.unflatten(-1, (parts, input.shape[-1] // parts)).narrow(-1, offset or 0, count)
+    return (functional.pad(own, (0, padding)) if padding else own).flatten(-2)
+
+
 def column_linear(
-    input: Tensor, weight: Tensor, bias: Tensor | None, padding: list[int], group_name: str
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    padding: list[int],
+    group_name: str,
+    weight_scale: Tensor | None = None,
+    weight_format: str = "dense",
 ) -> Tensor:
     """With `padding`, the features of the ranks before and after this one, it has them all."""
-    output = torch.nn.functional.linear(_Shared.apply(input, group_name), weight, bias)
+    input = _Shared.apply(input, group_name)
+    if weight_format == "dense":
+        output = functional.linear(input, weight, bias)
+    else:
+        input = _own_columns(input, None, input.shape[-1], weight_format)
+        output = public.car_local_linear.default(
+            input, weight, bias, weight_scale, weight_format=weight_format
+        )
     if not padding:
         return output
     # Adding -0 changes no bit.
-    return _Summed.apply(torch.nn.functional.pad(output, padding, value=-0.0), group_name)
+    return _Summed.apply(functional.pad(output, padding, value=-0.0), group_name)
+
+
+def _row_product(
+    input: Tensor, offset: int | None, count: int, options: dict[str, str]
+) -> tuple[Tensor, Product]:
+    name, activation, format = (
+        options[key] for key in ("group_name", "activation", "weight_format")
+    )
+    if offset is not None:
+        input = _Shared.apply(input, name)
+    product = Product(lambda grad: _Shared.apply(grad, name), activation, format)
+    return _own_columns(input, offset, count, format, activation), product
 
 
 def row_linear(
@@ -53,21 +102,58 @@ def row_linear(
     offset: int | None,
     codec: str,
     group_name: str,
+    weight_scale: Tensor | None = None,
+    weight_format: str = "dense",
+    activation: str = "none",
+    count: int | None = None,
 ) -> Tensor:
-    """With an `offset`, the input has all features, and this rank's start there."""
-    if offset is not None:
-        input = _Shared.apply(input, group_name).narrow(-1, offset, weight.shape[1])
+    """With an `offset`, the input has all features, and this rank's `count` start there."""
+    options = {"group_name": group_name, "activation": activation, "weight_format": weight_format}
+    own, product = _row_product(input, offset, weight.shape[1] if count is None else count, options)
 
     def run() -> Tensor:
-        return public.car_linear.default(input, weight, bias, codec=codec, group_name=group_name)
+        return public.car_linear.default(
+            own, weight, bias, None, weight_scale, codec=codec, **options
+        )
 
-    return Differentiated.apply(
-        run, lambda grad: _Shared.apply(grad, group_name), input, weight, bias
+    return Differentiated.apply(run, product, own, weight, bias)
+
+
+def row_linear_rmsnorm(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    weight_offset: float,
+    offset: int | None,
+    codec: str,
+    group_name: str,
+    weight_scale: Tensor | None,
+    weight_format: str,
+    activation: str,
+    count: int,
+) -> tuple[Tensor, Tensor]:
+    options = {"group_name": group_name, "activation": activation, "weight_format": weight_format}
+    own, product = _row_product(input, offset, count, options)
+
+    def run() -> tuple[Tensor, Tensor]:
+        return public.car_linear_rmsnorm.default(
+            *(own, weight, residual, norm_weight, eps, bias, weight_scale),
+            weight_offset=weight_offset,
+            codec=codec,
+            **options,
+        )
+
+    norm = LocalNorm.of(eps, weight_offset, bias)
+    return DifferentiatedWithNorm.apply(
+        run, product, norm, own, weight, residual, norm_weight, bias, weight_scale
     )
 
 
 # Operators, for the reason in _lookup.py.
 _library = torch.library.Library("_mylib", "FRAGMENT")
-for _step in (column_linear, row_linear):
+for _step in (column_linear, row_linear, row_linear_rmsnorm):
     _library.define(torch.library.infer_schema(_step, mutates_args=(), op_name=_step.__name__))
     _library.impl(_step.__name__, _step, "CompositeImplicitAutograd")

@@ -63,10 +63,6 @@ uint32_t alignmentOf(const void* data, size_t strideBytes) {
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(data) | strideBytes | kAmple);
 }
 
-size_t widthOf(const Matrix& matrix) {
-  return matrix.isFp8 ? 1 : elementBytes(matrix.dtype);
-}
-
 Gemms::Operand operandOf(const Matrix& matrix, const char* argument) {
   const bool byRow = (matrix.columns == 1 || matrix.columnStride == 1) &&
                      (matrix.rows == 1 || matrix.rowStride >= matrix.columns);
@@ -111,6 +107,11 @@ bool isUnderMps(int gpu) {
   // Drivers before CUDA 12.3 do not know this attribute.
   return optionalAttributeOf(gpu, cudaDevAttrMpsEnabled).value_or(0) != 0 ||
          std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") != nullptr;
+}
+
+DenseOperands denseOnGpu(const GemmTask& task, const MemoryAccess& memory, Stream stream) {
+  CudaCompute compute(stream);
+  return {task, compute, memory};
 }
 
 }  // namespace
@@ -237,7 +238,10 @@ void Gemms::run(const Ready& gemm, Stream stream) const {
 }
 
 Product::Product(Gemms& gemms, const GemmTask& task, const MemoryAccess& memory, Stream stream)
-    : gemms_(gemms), task_(task) {
+    : gemms_(gemms),
+      productType_(task.productType),
+      stream_(stream),
+      dense_(denseOnGpu(task, memory, stream)) {
   if (!task.inputScale || !task.weightScale || task.input.rows == 0 || task.weight.rows == 0) {
     return;
   }
@@ -257,14 +261,14 @@ Product::Product(Gemms& gemms, const GemmTask& task, const MemoryAccess& memory,
 }
 
 Gemms::Ready Product::rows(int64_t first, int64_t count, std::byte* to, int multiprocessors) const {
-  Matrix input = task_.input;
+  Matrix input = dense_.input;
   input.data =
       static_cast<const std::byte*>(input.data) + (first * input.rowStride * widthOf(input));
   input.rows = count;
-  const size_t rowBytes = task_.weight.rows * elementBytes(task_.productType);
+  const size_t rowBytes = dense_.weight.rows * elementBytes(productType_);
   Gemms::Ready ready{.plan = nullptr,
                      .input = input.data,
-                     .weight = task_.weight.data,
+                     .weight = dense_.weight.data,
                      .inputScale = inputScale_ + (scalesRows_ ? first * sizeof(float) : 0),
                      .weightScale = weightScale_,
                      .product = to,
@@ -272,15 +276,22 @@ Gemms::Ready Product::rows(int64_t first, int64_t count, std::byte* to, int mult
   if (ready.bytes > 0 && input.columns > 0) {
     ready.plan =
         gemms_.planFor({.operandType = input.isFp8 ? blas::kFloat8 : blas::typeOf(input.dtype),
-                        .productType = task_.productType,
+                        .productType = productType_,
                         .scalesRows = scalesRows_,
                         .columns = input.columns,
                         .input = operandOf(input, "input"),
-                        .weight = operandOf(task_.weight, "weight"),
+                        .weight = operandOf(dense_.weight, "weight"),
                         .productAlignment = alignmentOf(to, rowBytes),
                         .multiprocessors = multiprocessors});
   }
   return ready;
+}
+
+void requireAlignedProduct(const Layout& output, const char* argument) {
+  if (!output.isFlat(kVectorBytes)) {
+    throw std::invalid_argument(
+        concat(argument, " must be aligned to ", kVectorBytes, " bytes on a GPU"));
+  }
 }
 
 }  // namespace car

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "link/blas_api.h"
-#include "operators/linear/linear.h"
+#include "operators/linear/gemm_task.h"
 
 namespace car {
 
@@ -59,6 +59,9 @@ class Gemms {
 
   void run(const Ready& gemm, Stream stream) const;
 
+  /// Later GEMMs use this workspace, which has the size of the first.
+  void moveWorkspace(std::byte* workspace) { workspace_ = workspace; }
+
  private:
   std::shared_ptr<Plan> makePlan(const Form& form);
   bool choose(Plan& plan, blas::Object preference, int multiprocessors) const;
@@ -70,7 +73,8 @@ class Gemms {
   std::map<Form, std::shared_ptr<Plan>> plans_;
 };
 
-/// One call's product, from which it cuts ranges of rows. It keeps any copies of the scales.
+/// One call's product, from which it cuts ranges of rows. It keeps the dense operands, and any
+/// copies of the scales.
 class Product {
  public:
   Product(Gemms& gemms, const GemmTask& task, const MemoryAccess& memory, Stream stream);
@@ -78,13 +82,21 @@ class Product {
   /// `first` is a multiple of 4. Throws std::invalid_argument for what cuBLASLt cannot take.
   Gemms::Ready rows(int64_t first, int64_t count, std::byte* to, int multiprocessors) const;
 
+  /// Queues all rows as one GEMM. Throws as `rows` does.
+  void queueWhole(std::byte* to) const { gemms_.run(rows(0, dense_.input.rows, to, 0), stream_); }
+
  private:
   Gemms& gemms_;
-  const GemmTask& task_;
+  DType productType_;
+  Stream stream_;
+  DenseOperands dense_;
   bool scalesRows_ = false;
   Borrowed copies_[2];
   const std::byte* inputScale_ = nullptr;
   const std::byte* weightScale_ = nullptr;
 };
+
+/// Throws std::invalid_argument unless a GPU can write a product to `output`.
+void requireAlignedProduct(const Layout& output, const char* argument);
 
 }  // namespace car

@@ -5,10 +5,10 @@
 
 #include "algorithms/launch_constants.h"
 #include "exchange/peer_exchange.h"
-#include "operators/checks.h"
 #include "operators/gpu_call.h"
 #include "operators/linear/gpu_gemm.h"
 #include "operators/linear/gpu_side_stream.h"
+#include "operators/linear/linear.h"
 
 namespace car {
 namespace {
@@ -64,11 +64,10 @@ std::vector<Tile> cut(const GpuCall& on, const Linear& call, const Product& prod
 
 // A GEMM's cluster needs several free multiprocessors side by side. On a crowded GPU, the ranks
 // that wait for it with whole grids might leave it none. So there they first wait with one block.
-void exchange(const GpuCall& on, const Tile& tile) {
+void meetIfCrowded(const GpuCall& on) {
   if (on.resources.isCrowded && on.route == Route::kCustom) {
     meetPeers(on.group, on.signature, on.stream);
   }
-  tile.sum.queueOnGpu(on);
 }
 
 void overlap(const GpuCall& on, const LinearState& state, const std::vector<Tile>& tiles) {
@@ -92,7 +91,8 @@ void overlap(const GpuCall& on, const LinearState& state, const std::vector<Tile
           on.with(on.resources, i + 1 < tiles.size() ? narrow : on.group, on.route, side);
       // After the first tile, no peer is far behind.
       part.inBackground = on.inBackground && i == 0;
-      exchange(part, tiles[i]);
+      meetIfCrowded(part);
+      tiles[i].sum.queueOnGpu(part);
       state.exchanged.at(i % 2).set(side);
     }
   } catch (...) {
@@ -102,23 +102,42 @@ void overlap(const GpuCall& on, const LinearState& state, const std::vector<Tile
   join();
 }
 
+// A `norm` follows the allreduce. If the product is one tile, the two may share a kernel.
+void queue(const GpuCall& on, const Linear& call, const NormedAllreduce* norm) {
+  auto& state = on.resources.stateOf<LinearState>();
+  const Product product(state.gemms, call.gemm, on.memory, on.stream);
+  const std::vector<Tile> tiles = cut(on, call, product, state.multiprocessors);
+  if (tiles.size() == 1) {
+    state.gemms.run(tiles[0].gemm, on.stream);
+    meetIfCrowded(on);
+    norm != nullptr ? NormedAllreduce{tiles[0].sum, norm->task, norm->spec}.queueOnGpu(on)
+                    : tiles[0].sum.queueOnGpu(on);
+    return;
+  }
+  overlap(on, state, tiles);
+  // A tile that fails poisons its own rows, but not those of the tiles before it.
+  on.poisonIfFailed(call.sum.output);
+  if (norm != nullptr) {
+    norm->queueWithoutSum(on);
+  }
+}
+
 }  // namespace
 
 void Linear::queueOnGpu(const GpuCall& on) const {
-  if (!sum.output.isFlat(kVectorBytes)) {
-    refuse("output must be aligned to ", kVectorBytes, " bytes on a GPU");
-  }
-  auto& state = on.resources.stateOf<LinearState>();
-  const Product product(state.gemms, gemm, on.memory, on.stream);
-  const std::vector<Tile> parts = cut(on, *this, product, state.multiprocessors);
-  if (parts.size() == 1) {
-    state.gemms.run(parts[0].gemm, on.stream);
-    exchange(on, parts[0]);
+  requireAlignedProduct(sum.output, "output");
+  queue(on, *this, nullptr);
+}
+
+void NormedLinear::queueOnGpu(const GpuCall& on) const {
+  norm.checkForGpu();
+  if (!asAllreduceRmsNorm) {
+    queue(on, linear, &norm);
     return;
   }
-  overlap(on, state, parts);
-  // A tile that fails poisons its own rows, but not those of the tiles before it.
-  on.poisonIfFailed(sum.output);
+  Product(on.resources.stateOf<LinearState>().gemms, linear.gemm, on.memory, on.stream)
+      .queueWhole(norm.sum.input.data);
+  norm.queueOnGpu(on);
 }
 
 }  // namespace car

@@ -13,35 +13,6 @@ bool isByColumn(const Layout& scales, int64_t rows) {
          scales.strides[1] == 1 && reinterpret_cast<uintptr_t>(scales.data) % sizeof(float) == 0;
 }
 
-// A kernel writes its results while it still reads its inputs, and moves whole vectors.
-void checkOutputs(const NormedAllreduce& call) {
-  const NormTask& task = call.task;
-  const auto check = [&](const void* data, size_t bytes, size_t alignment, const char* argument) {
-    if (bytes > 0 && reinterpret_cast<uintptr_t>(data) % alignment != 0) {
-      refuse(argument, " must be aligned to ", alignment, " bytes on a GPU");
-    }
-    for (const auto* read : {&call.sum.input, call.sum.bias ? &*call.sum.bias : nullptr,
-                             task.staticScale ? &*task.staticScale : nullptr}) {
-      if (read != nullptr && read->overlaps(data, bytes)) {
-        refuse(argument, " overlaps input, bias or scale; on a GPU, pass separate tensors");
-      }
-    }
-  };
-  if (!task.sums.isFlat(kVectorBytes)) {
-    refuse("residual_out must be aligned to ", kVectorBytes, " bytes on a GPU");
-  }
-  const auto& scales = task.scales;
-  if (!scales) {
-    check(task.normed, task.sums.count * elementBytes(task.sums.dtype), kVectorBytes, "normed");
-    return;
-  }
-  if (!scales->isFlat() && !isByColumn(*scales, task.sums.count / task.weight.count)) {
-    refuse("scales must be dense on a GPU, by row or by column");
-  }
-  check(task.codes, task.sums.count, kVectorBytes, "codes");
-  check(scales->data, scales->count * sizeof(float), sizeof(float), "scales");
-}
-
 // `copies` keeps any inputs that had to be copied.
 FlatNorm flatten(const NormTask& task, const GpuCall& on, std::array<Borrowed, 3>& copies) {
   CudaCompute compute(on.stream);
@@ -105,8 +76,41 @@ FlatNorm FlatNorm::part(int64_t first, int64_t count) const {
   return made;
 }
 
+// A kernel writes its results while it still reads its inputs, and moves whole vectors.
+void NormedAllreduce::checkForGpu() const {
+  const auto check = [&](const void* data, size_t bytes, size_t alignment, const char* argument) {
+    if (bytes > 0 && reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+      refuse(argument, " must be aligned to ", alignment, " bytes on a GPU");
+    }
+    for (const auto* read : {&sum.input, sum.bias ? &*sum.bias : nullptr,
+                             task.staticScale ? &*task.staticScale : nullptr}) {
+      if (read != nullptr && read->overlaps(data, bytes)) {
+        refuse(argument, " overlaps input, bias or scale; on a GPU, pass separate tensors");
+      }
+    }
+  };
+  if (!task.sums.isFlat(kVectorBytes)) {
+    refuse("residual_out must be aligned to ", kVectorBytes, " bytes on a GPU");
+  }
+  const auto& scales = task.scales;
+  if (!scales) {
+    check(task.normed, task.sums.count * elementBytes(task.sums.dtype), kVectorBytes, "normed");
+    return;
+  }
+  if (!scales->isFlat() && !isByColumn(*scales, task.sums.count / task.weight.count)) {
+    refuse("scales must be dense on a GPU, by row or by column");
+  }
+  check(task.codes, task.sums.count, kVectorBytes, "codes");
+  check(scales->data, scales->count * sizeof(float), sizeof(float), "scales");
+}
+
+void NormedAllreduce::queueWithoutSum(const GpuCall& on) const {
+  std::array<Borrowed, 3> copies;
+  normalizeOnGpu(flatten(task, on, copies), &on.group.state->failed, on.stream);
+}
+
 void NormedAllreduce::queueOnGpu(const GpuCall& on) const {
-  checkOutputs(*this);
+  checkForGpu();
   std::array<Borrowed, 3> copies;
   const FlatNorm norm = flatten(task, on, copies);
   if (const auto method = rowOf(sum.schedule.method).forRows; method && canFuse(on.group, norm)) {

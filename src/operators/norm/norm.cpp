@@ -20,18 +20,19 @@ void checkOutput(const Layout& output, const char* argument, const NormTask& tas
 
 // Checks what both forms share. The caller adds the normed result and the digest.
 NormedAllreduce checkedCommon(Operator kind, const TensorView& input, const TensorView& weight,
-                              const TensorView& residualOut, const NormOptions& options) {
+                              const TensorView& residualOut, const NormOptions& options,
+                              const NormNames& names) {
   if (!isFloating(input.dtype) || input.sizes.empty()) {
     refuse("input must be floating and have a dimension, and is ", name(input.dtype), " ",
            shapeOf(input.sizes));
   }
   if (weight.dtype != input.dtype && weight.dtype != DType::kFloat32) {
-    refuse("weight has dtype ", name(weight.dtype), "; convert it to the input's, ",
-           name(input.dtype), ", or to float32");
+    refuse(names.weight, " has dtype ", name(weight.dtype), "; convert it to that of ", names.input,
+           ", ", name(input.dtype), ", or to float32");
   }
   if (!std::ranges::equal(weight.sizes, input.sizes.last(1))) {
-    refuse("weight has shape ", shapeOf(weight.sizes), "; it needs that of a row of input, ",
-           shapeOf(input.sizes.last(1)));
+    refuse(names.weight, " has shape ", shapeOf(weight.sizes), "; it needs that of a row of ",
+           names.input, ", ", shapeOf(input.sizes.last(1)));
   }
   const auto fits = [](double number) { return std::abs(number) <= FLT_MAX; };
   if (!fits(options.eps) || options.eps < 0) {
@@ -42,11 +43,11 @@ NormedAllreduce checkedCommon(Operator kind, const TensorView& input, const Tens
   }
   NormTask task{.sums = likeInput(residualOut, "residual_out", input),
                 .residual = std::nullopt,
-                .weight = Layout(weight, "weight"),
+                .weight = Layout(weight, names.weight),
                 .eps = options.eps,
                 .weightOffset = options.weightOffset};
   if (options.residual) {
-    task.residual = likeInput(*options.residual, "residual", input);
+    task.residual = likeInput(*options.residual, "residual", input, names.input);
   }
   checkOutput(task.sums, "residual_out", task);
   return {checkedAllreduce(input, residualOut, {.bias = options.bias, .codec = options.codec}),
@@ -93,9 +94,10 @@ void addDigest(NormedAllreduce& call) {
 
 NormedAllreduce checkedNorm(const TensorView& input, const TensorView& weight,
                             const TensorView& normed, const TensorView& residualOut,
-                            const NormOptions& options) {
-  NormedAllreduce call = checkedCommon(Operator::kRmsNorm, input, weight, residualOut, options);
-  const Layout output = likeInput(normed, "normed", input);
+                            const NormOptions& options, const NormNames& names) {
+  NormedAllreduce call =
+      checkedCommon(Operator::kRmsNorm, input, weight, residualOut, options, names);
+  const Layout output = likeInput(normed, "normed", input, names.input);
   checkOutput(output, "normed", call.task);
   if (output.overlaps(call.task.sums)) {
     refuse("normed overlaps residual_out; pass separate tensors");
@@ -108,7 +110,8 @@ NormedAllreduce checkedNorm(const TensorView& input, const TensorView& weight,
 NormedAllreduce checkedNorm(const TensorView& input, const TensorView& weight,
                             const Fp8Output& normed, const TensorView& residualOut,
                             const NormOptions& options) {
-  NormedAllreduce call = checkedCommon(Operator::kRmsNormFp8, input, weight, residualOut, options);
+  NormedAllreduce call =
+      checkedCommon(Operator::kRmsNormFp8, input, weight, residualOut, options, {});
   NormTask& task = call.task;
   const int64_t width = task.weight.count;
   if (width == 0) {

@@ -30,15 +30,26 @@ struct NormedAllreduce {
   void runOnCpu(const CpuCall& on) const;
   void queueOnGpu(const GpuCall& on) const;
 
+  /// These serve a GPU call that does some of its own sending. The first refuses what `queueOnGpu`
+  /// would. The second queues the local step alone, for sums that are already there.
+  void checkForGpu() const;
+  void queueWithoutSum(const GpuCall& on) const;
+
   /// The allreduce writes to the task's `sums`.
   Allreduce sum;
   NormTask task;
   DigestedSpec spec;
 };
 
+/// What errors call two of the arguments.
+struct NormNames {
+  const char* input = "input";
+  const char* weight = "weight";
+};
+
 NormedAllreduce checkedNorm(const TensorView& input, const TensorView& weight,
                             const TensorView& normed, const TensorView& residualOut,
-                            const NormOptions& options);
+                            const NormOptions& options, const NormNames& names = {});
 
 NormedAllreduce checkedNorm(const TensorView& input, const TensorView& weight,
                             const Fp8Output& normed, const TensorView& residualOut,

@@ -1,0 +1,65 @@
+// Makes a GEMM's dense operands on a GPU.
+
+#include "compute/cuda_compute.h"
+#include "compute/launch.cuh"
+#include "compute/runs.cuh"
+
+namespace car {
+namespace {
+
+constexpr int64_t kThreads = 256;
+constexpr int64_t kMostBlocks = 1 << 16;
+constexpr int kColumns = 8;
+static_assert(kWeightGroup % kColumns == 0);
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void activateKernel(CAR_PARAMETER GatedRows input,
+                                                           T* output) {
+  for (int64_t i = threadInGrid(); i < input.rows * input.width; i += threadsInGrid()) {
+    output[i] = input.activated<T>(i / input.width, i % input.width);
+  }
+}
+
+// Each thread makes a few neighbouring values of one group.
+template <WeightFormat kFormat, class T>
+__global__ __launch_bounds__(kThreads) void dequantizeKernel(CAR_PARAMETER QuantizedWeight weight,
+                                                             T* output) {
+  const auto inRow = divideUp<int64_t>(weight.columns, kColumns);
+  for (int64_t number = threadInGrid(); number < weight.rows * inRow; number += threadsInGrid()) {
+    const int64_t row = number / inRow;
+    const int64_t first = (number - (row * inRow)) * kColumns;
+    const int count = upTo<kColumns>(weight.columns - first);
+    const WeightGroup group = weight.groupAt<kFormat>(row, first);
+    std::array<float, kColumns> values;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      values[i] = i < count ? group.value<kFormat>(first + i) : 0;
+    }
+    storeElements(output + (row * weight.columns) + first, values, 0, count);
+  }
+}
+
+Launch covering(int64_t items, Stream stream) {
+  return Launch::covering(items, kThreads, kThreads, stream, kMostBlocks);
+}
+
+}  // namespace
+
+void CudaCompute::activate(const GatedRows& input, std::byte* output) {
+  visit(input.dtype, [&]<class T>(T /*type*/) {
+    if constexpr (!std::is_integral_v<T>) {
+      launch<activateKernel<T>>(covering(input.rows * input.width, stream_), input,
+                                reinterpret_cast<T*>(output));
+    }
+  });
+}
+
+void CudaCompute::dequantize(const QuantizedWeight& weight, DType dtype, std::byte* output) {
+  const int64_t items = weight.rows * divideUp<int64_t>(weight.columns, kColumns);
+  visitQuantized(weight.format, dtype, [&]<WeightFormat kFormat, class T>() {
+    launch<dequantizeKernel<kFormat, T>>(covering(items, stream_), weight,
+                                         reinterpret_cast<T*>(output));
+  });
+}
+
+}  // namespace car
