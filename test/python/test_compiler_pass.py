@@ -17,9 +17,11 @@ import reference_codec
 from groups import group_of, operators_run, usual_backend
 from mylib.testing import Ranks, on_ranks
 from reference import assert_same_bits, calls_of, inputs, needs_gpu
+from test_linear import operands, products, whole_numbers
 
 TIMEOUT = 600
 PLAIN, NORM, FP8 = "car_allreduce", "car_allreduce_rmsnorm", "car_allreduce_rmsnorm_fp8"
+LINEAR = "car_linear_rmsnorm"
 WIDTH = 64
 
 
@@ -149,6 +151,67 @@ def test_dynamic_rows_on_both_algorithms(ctx, replicated):
             algorithms.append(ctx.comm.explain(tensors[0]).algorithm)
     apart = "two_shot" in algorithms and not replicated
     assert operators() == [NORM, PLAIN][: 1 + apart]
+
+
+def projected(x, weight, residual, gains, group, bias=None):
+    return layer(torch.nn.functional.linear(x, weight, bias), residual, gains, group)
+
+
+def projection_of(ctx, rows):
+    """Returns this rank's arguments, and every rank's product, which is exact."""
+    make = whole_numbers(torch.bfloat16)
+    pairs = operands(ctx, rows, WIDTH, lambda rank: 24 + 8 * rank, make)
+    tensors = *pairs[ctx.rank], make((*rows, WIDTH), 9), make((WIDTH,), 10)
+    return [each.to(ctx.device) for each in tensors], products(pairs, torch.bfloat16)
+
+
+def assert_projected(results, total, residual, gains):
+    assert_same_bits(results[1], total + residual.cpu())
+    torch.testing.assert_close(results[0], rmsnorm(results[1], gains))
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_a_gemm_of_a_few_rows_is_fused_too(ctx):
+    """In the third call only rank 0 adds a bias, so that only rank 1 fuses its GEMM."""
+    few, many = (projection_of(ctx, rows) for rows in [(2, 3), (33,)])
+    bias = torch.zeros_like(few[0][3]) if ctx.rank == 0 else None
+
+    def program(few, again, biased, many):
+        group = dist.group.WORLD
+        kept = torch.nn.functional.linear(*again[:2])
+        return [
+            projected(*few, group),
+            (*layer(kept, *again[2:], group), kept),
+            projected(*biased, group, bias),
+            projected(*many, group),
+        ]
+
+    with enabled():
+        copies = [[each.clone() for each in few[0]] for _ in range(3)]
+        results = torch.compile(program, fullgraph=True)(*copies, many[0])
+    for result, (tensors, parts) in zip(results, [few] * 3 + [many], strict=True):
+        assert_projected(result, reference.reduce(parts), *tensors[2:])
+    assert operators() == [LINEAR, NORM, [NORM, LINEAR][ctx.rank], NORM]
+    reasons = [entry.reason for entry in mylib.compiler.report()]
+    assert "other users" in reasons[1]
+    assert ("bias" in reasons[2]) == (ctx.rank == 0)
+
+
+@on_ranks(2, timeout=TIMEOUT)
+def test_a_fused_gemm_with_dynamic_rows_and_a_codec(ctx):
+    compiled = torch.compile(projected, fullgraph=True)
+    algorithms = []
+    with group_of("car", codec="int8") as group, enabled():
+        for rows in (5, 2**13):
+            tensors, parts = projection_of(ctx, (1, rows))
+            for tensor in (tensors[0], tensors[2]):
+                torch._dynamo.mark_dynamic(tensor, 1)
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                results = compiled(*tensors, group)
+            assert_projected(results, reference_codec.reduce(parts, "int8"), *tensors[2:])
+            algorithms.append(ctx.comm.explain(results[1], codec="int8").algorithm)
+    changes = {"one_shot": LINEAR, "two_shot": PLAIN}
+    assert operators() == [changes[each] for each in dict.fromkeys(algorithms)]
 
 
 def cache_hits_of_a_layer(ctx):
@@ -286,7 +349,7 @@ def test_hugging_faces_llama(ctx):
         mylib.compiler.disable()
         expected = whole(tokens).last_hidden_state
     assert (result - expected).norm() <= 0.03 * expected.norm()
-    assert [entry.operator for entry in report] == [NORM] * 4
+    assert [entry.operator for entry in report] == [LINEAR] * 4
     assert report[-1].source.endswith("down_proj")
 
 

@@ -17,7 +17,8 @@ def enable(*, fuse: bool = True, replicated: bool = False) -> None:
     Call it on every rank, with the same arguments, and after setting any passes of your own.
 
     Args:
-        fuse: Also take in the bias, residual, RMSNorm and FP8 quantization after an allreduce.
+        fuse: Also take in the bias, residual, RMSNorm and FP8 quantization after an allreduce,
+            and a small GEMM before it.
         replicated: Your promise that those biases and residuals are the same on every rank, as in
             tensor parallelism. It lets two-shot calls stay fused too.
     """

@@ -1,4 +1,5 @@
-"""Replaces a rewritten allreduce and the norm after it by one call, in the allreduce's place."""
+"""Replaces a rewritten allreduce, the norm after it and any GEMM before it by one call, in the
+allreduce's place."""
 
 import operator
 from collections.abc import Iterable
@@ -7,10 +8,21 @@ import torch
 from torch.fx import Graph, Node
 
 from mylib.compiler import _internals, _operators, _order, _patterns
-from mylib.compiler._nodes import aten, first, same_shape, sizes_like, value
+from mylib.compiler._nodes import (
+    aten,
+    calls,
+    first,
+    is_reshape,
+    same_shape,
+    sizes_like,
+    skip,
+    value,
+)
 from mylib.compiler._patterns import Norm, Quantization, Sum
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+# Inductor keeps a GEMM that is known to have more rows, since ours gains nothing there.
+_MOST_TOKENS = 32
 
 
 class _UnfitError(Exception):
@@ -50,9 +62,38 @@ def _fuse(call: Node, terms: Sum, norm: Norm, replicated: bool) -> tuple[Node, s
     elif any(_is_fp8(node) for node in _descendants(norm.result, steps=6)):
         reason = "the FP8 quantization has no form that is known"
     normed = _normed(norm)
-    fused = _call(_operators.rmsnorm, call, terms, norm, replicated)
+    try:
+        gemm = _gemm_before(call, norm)
+    except _UnfitError as error:
+        gemm, reason = None, reason or str(error)
+    target = _operators.rmsnorm if gemm is None else _operators.linear_rmsnorm
+    fused = _call(target, call, terms, norm, replicated, gemm=gemm)
     _replace(call, fused, [(normed, 0), (norm.rows, 1)])
     return fused, reason
+
+
+def _gemm_before(call: Node, norm: Norm) -> Node | None:
+    """Returns the 16-bit GEMM of a few rows whose product the call sums, if there is one."""
+    gemm = skip(first(call), is_reshape)
+    if not calls(gemm, aten.mm, aten.addmm):
+        return None
+    dtypes = {value(node).dtype for node in (gemm, *gemm.all_input_nodes)}
+    tokens, width = value(gemm).shape
+    if dtypes not in ({torch.bfloat16}, {torch.float16}) or (
+        isinstance(tokens, int) and tokens > _MOST_TOKENS
+    ):
+        return None
+    if calls(gemm, aten.addmm):
+        raise _UnfitError("the GEMM adds a bias before the sum")
+    if _escapes(gemm, [call]):
+        raise _UnfitError("the GEMM's product has other users than the allreduce")
+    if not _internals.surely_equal(width, value(norm.rows).shape[-1]):
+        raise _UnfitError("the GEMM's rows are not the norm's")
+    if None in (sizes_like(call.graph, gemm), sizes_like(call.graph, norm.rows)):
+        raise _UnfitError("the GEMM has too many dynamic sizes")
+    if any(_internals.mutates(node) for node in call.graph.nodes if gemm < node < call):
+        raise _UnfitError("a tensor changes between the GEMM and the allreduce")
+    return gemm
 
 
 def _with_fp8(
@@ -118,6 +159,7 @@ def _call(
     norm: Norm,
     replicated: bool,
     *scale: Node | None,
+    gemm: Node | None = None,
     **options: int,
 ) -> Node:
     graph = call.graph
@@ -130,11 +172,18 @@ def _call(
         raise _UnfitError("the sum is reshaped to too many dynamic sizes")
     _order.move(late, before=call)
     with graph.inserting_before(call):
+        residual = terms.residual
+        if gemm is None:
+            leading = [_shaped_like(first(call), norm.rows)]
+        else:
+            weight = _internals.add_call(graph, aten.permute.default, gemm.args[1], [1, 0])
+            leading = [first(gemm), weight]
+            residual = None if residual is None else _shaped_like(residual, gemm)
         return _internals.add_call(
             graph,
             target,
-            _shaped_like(first(call), norm.rows),
-            *(terms.residual, norm.weight, float(norm.eps), terms.bias, *scale),
+            *leading,
+            *(residual, norm.weight, float(norm.eps), terms.bias, *scale),
             weight_offset=norm.weight_offset,
             replicated=replicated,
             **options,

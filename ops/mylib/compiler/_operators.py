@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib import _compile, _norm, _torch_private
+from mylib import _compile, _linear, _norm, _torch_private
 from mylib._native import private
 from mylib.compiler import _groups, _internals, _report
 
@@ -51,6 +51,25 @@ def _reduce(
     )
 
 
+def _norm_group(
+    connection: _groups.Connection, like: Tensor, count: int, may_differ: bool
+) -> tuple[str, bool]:
+    """Returns the communicator that normalizes `count` elements, and whether it also sums them.
+    With `may_differ`, ranks may have other residuals and biases."""
+    communicator = connection.communicator
+    # Opened at any size, since the first call that needs it may be in a capture.
+    alone = _groups.alone(like.device) if may_differ or communicator is None else ""
+    if communicator is None or (
+        may_differ and _groups.is_two_shot(communicator, count, like.dtype, connection.codec)
+    ):
+        return alone, False
+    return communicator.name, True
+
+
+def _may_differ(replicated: bool, residual: Tensor | None, bias: Tensor | None) -> bool:
+    return not replicated and (residual is not None or bias is not None)
+
+
 def _normalizing(twin: Any) -> Callable[..., tuple[Tensor, ...]]:
     def run(
         input: Tensor,
@@ -65,24 +84,39 @@ def _normalizing(twin: Any) -> Callable[..., tuple[Tensor, ...]]:
         number: int,
         **options: Any,
     ) -> tuple[Tensor, ...]:
-        device = input.device
-        connection = _groups.connect(group_name, device)
-        communicator, codec = connection.communicator, connection.codec
-        may_differ = not replicated and (residual is not None or bias is not None)
-        # Opened at any size, since the first call that needs it may be in a capture.
-        name = _groups.alone(device) if may_differ or communicator is None else ""
-        if communicator is None or (
-            may_differ and _groups.is_two_shot(communicator, input.numel(), input.dtype, codec)
-        ):
-            input, codec = _reduce(connection, input, "sum", group_name, label, _APART), "none"
-        else:
-            name = communicator.name
+        connection = _groups.connect(group_name, input.device)
+        may_differ = _may_differ(replicated, residual, bias)
+        name, sums = _norm_group(connection, input, input.numel(), may_differ)
+        if sums:
             _report.record(label)
+        else:
+            input = _reduce(connection, input, "sum", group_name, label, _APART)
+        codec = connection.codec if sums else "none"
         return twin(
             input, residual, weight, eps, bias, *scale, codec=codec, group_name=name, **options
         )
 
     return run
+
+
+_rmsnorm = _normalizing(private.numbered_allreduce_rmsnorm.default)
+
+
+def _linear_rmsnorm(input: Tensor, weight: Tensor, *norm: Any, **call: Any) -> tuple[Tensor, ...]:
+    """`norm` and `call` are the other arguments of `_rmsnorm`."""
+    residual, _gain, _eps, bias = norm
+    connection = _groups.connect(call["group_name"], input.device)
+    may_differ = _may_differ(call["replicated"], residual, bias)
+    name, sums = _norm_group(connection, input, len(input) * len(weight), may_differ)
+    if not sums:
+        return _rmsnorm(input @ weight.T, *norm, **call)
+    _report.record(call["label"])
+    return private.linear_as_allreduce_rmsnorm.default(
+        *(input, weight, *norm),
+        weight_offset=call["weight_offset"],
+        codec=connection.codec,
+        group_name=name,
+    )
 
 
 def _define(schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> Any:
@@ -104,8 +138,14 @@ allreduce = _define(
 )
 rmsnorm = _define(
     f"group_allreduce_rmsnorm({_NORMED}, *, {_NORM_OPTIONS}, {_CALL}) -> (Tensor, Tensor)",
-    _normalizing(private.numbered_allreduce_rmsnorm.default),
+    _rmsnorm,
     _norm._shapes,
+)
+linear_rmsnorm = _define(
+    "group_linear_rmsnorm(Tensor input, Tensor weight, Tensor? residual, Tensor norm_weight, "
+    f"float eps, Tensor? bias, *, {_NORM_OPTIONS}, {_CALL}) -> (Tensor, Tensor)",
+    _linear_rmsnorm,
+    _linear.normed_shapes,
 )
 rmsnorm_fp8 = _define(
     f"group_allreduce_rmsnorm_fp8({_NORMED}, Tensor? scale, *, int block_size, {_NORM_OPTIONS}, "
@@ -123,5 +163,6 @@ order_collectives = _define("order_collectives() -> ()", _nothing, _nothing)
 PUBLIC_NAMES = {
     allreduce: "car_allreduce",
     rmsnorm: "car_allreduce_rmsnorm",
+    linear_rmsnorm: "car_linear_rmsnorm",
     rmsnorm_fp8: "car_allreduce_rmsnorm_fp8",
 }
