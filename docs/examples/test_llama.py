@@ -1,6 +1,14 @@
-"""A tensor-parallel Llama decoder, compared with Hugging Face's own."""
+"""A tensor-parallel Llama decoder, compared with Hugging Face's own.
 
+As a program, it reports the perplexity of each weight format on the text in a file.
+"""
+
+import argparse
+import functools
 import os
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import pytest
@@ -9,45 +17,46 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mylib.nn import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from mylib.testing import Context, on_ranks
+from mylib.testing import Context, Ranks, on_ranks
 
 MODEL = os.environ.get("MYLIB_TEST_LLAMA", "HuggingFaceTB/SmolLM2-135M-Instruct")
+FORMATS = {
+    "dense": {},
+    "fp8, by row": {"weight_format": "fp8"},
+    "fp8, by block": {"weight_format": "fp8", "granularity": "block"},
+    "fp8, by tensor": {"weight_format": "fp8", "granularity": "tensor"},
+    "int4": {"weight_format": "int4"},
+}
 
 
 class Projection(nn.Module):
-    """A row-parallel projection, the residual, and the norm that follows."""
+    """A row-parallel projection, the residual, and the norm that follows, in one operator."""
 
-    def __init__(self, linear: nn.Linear, norm: Any, multiple_of: int, fuse: str) -> None:
+    def __init__(self, linear: nn.Linear, norm: Any, **options: Any) -> None:
         super().__init__()
-        self.linear = RowParallelLinear.from_module(linear, multiple_of=multiple_of)
-        self.gain, self.eps, self.fuse = norm.weight, norm.variance_epsilon, fuse
+        self.linear = RowParallelLinear.from_module(linear, **options)
+        self.gain, self.eps = norm.weight, norm.variance_epsilon
 
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        if self.fuse == "norm":
-            # Only for inference: a raw operator would add up the ranks' copies of the one loss.
-            partial, bias = functional.linear(x, self.linear.weight), self.linear.bias
-            return torch.ops.mylib.car_allreduce_rmsnorm(
-                partial, residual, self.gain, self.eps, bias
-            )
-        residual = residual + self.linear(x)
-        return functional.rms_norm(residual, self.gain.shape, self.gain, self.eps), residual
+        return self.linear(x, residual=residual, norm_weight=self.gain, eps=self.eps)
 
 
 class Layer(nn.Module):
     """Each rank has some of the key heads, with their query heads, and some hidden units."""
 
-    def __init__(self, whole: Any, next_norm: Any, fuse: str) -> None:
+    def __init__(self, whole: Any, next_norm: Any, **format: str) -> None:
         super().__init__()
         attention, mlp = whole.self_attn, whole.mlp
         self.head = attention.head_dim
         queries = self.head * attention.num_key_value_groups
-        self.q = ColumnParallelLinear.from_module(attention.q_proj, multiple_of=queries)
-        self.k = ColumnParallelLinear.from_module(attention.k_proj, multiple_of=self.head)
-        self.v = ColumnParallelLinear.from_module(attention.v_proj, multiple_of=self.head)
-        self.out = Projection(attention.o_proj, whole.post_attention_layernorm, queries, fuse)
-        self.gate = ColumnParallelLinear.from_module(mlp.gate_proj)
-        self.up = ColumnParallelLinear.from_module(mlp.up_proj)
-        self.down = Projection(mlp.down_proj, next_norm, 1, fuse)
+        column = functools.partial(ColumnParallelLinear.from_module, **format)
+        self.q = column(attention.q_proj, multiple_of=queries)
+        self.k = column(attention.k_proj, multiple_of=self.head)
+        self.v = column(attention.v_proj, multiple_of=self.head)
+        norm = whole.post_attention_layernorm
+        self.out = Projection(attention.o_proj, norm, multiple_of=queries, **format)
+        self.gate, self.up = column(mlp.gate_proj), column(mlp.up_proj)
+        self.down = Projection(mlp.down_proj, next_norm, activation="silu_mul", **format)
 
     def forward(
         self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
@@ -62,20 +71,20 @@ class Layer(nn.Module):
         q, k, v = rotated(heads(self.q)), rotated(heads(self.k)), heads(self.v)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x, residual = self.out(mixed.transpose(1, 2).flatten(2), residual)
-        return self.down(functional.silu(self.gate(x)) * self.up(x), residual)
+        return self.down(torch.cat([self.gate(x), self.up(x)], -1), residual)
 
 
 class Decoder(nn.Module):
-    """`fuse` is "norm" or "linear": what shares an operator with each allreduce."""
+    """The layers' weights are in `format`. The embedding and the head stay dense."""
 
-    def __init__(self, whole: Any, fuse: str) -> None:
+    def __init__(self, whole: Any, **format: str) -> None:
         super().__init__()
         body = whole.model
         norms = [*(layer.input_layernorm for layer in body.layers), body.norm]
         self.embedding = VocabParallelEmbedding.from_module(body.embed_tokens)
         self.rotary, self.first_norm = body.rotary_emb, norms[0]
         self.layers = nn.ModuleList(
-            Layer(layer, norm, fuse) for layer, norm in zip(body.layers, norms[1:], strict=True)
+            Layer(layer, norm, **format) for layer, norm in zip(body.layers, norms[1:], strict=True)
         )
         self.logits = ColumnParallelLinear.from_module(whole.lm_head, gather_output=True)
 
@@ -92,19 +101,46 @@ def assert_matches(context: Context, whole: Any, tokens: Tensor) -> Tensor:
     whole = whole.to(context.device)
     tokens = tokens.to(context.device)
     with torch.no_grad():
-        expected = whole(tokens).logits
-        for fuse in ("norm", "linear"):
-            logits = Decoder(whole, fuse)(tokens)
-            torch.testing.assert_close(logits, expected, rtol=1e-3, atol=1e-3)
+        logits = Decoder(whole)(tokens)
+        torch.testing.assert_close(logits, whole(tokens).logits, rtol=1e-3, atol=1e-3)
     return logits
+
+
+@torch.no_grad()
+def perplexities(context: Context, whole: Any, windows: Tensor) -> dict[str, float]:
+    """Returns that of the unsharded bfloat16 model, and that of each format."""
+    whole, windows = whole.to(context.device, torch.bfloat16), windows.to(context.device)
+
+    def of(logits_of: Callable[[Tensor], Tensor]) -> float:
+        losses = [
+            functional.cross_entropy(logits_of(window[None])[0, :-1].float(), window[1:])
+            for window in windows
+        ]
+        return torch.stack(losses).mean().exp().item()
+
+    sharded = {name: of(Decoder(whole, **format)) for name, format in FORMATS.items()}
+    return {"unsharded": of(lambda tokens: whole(tokens).logits)} | sharded
+
+
+def load() -> tuple[Any, Any]:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
+def windows_of(tokenizer: Any, text: str, count: int, length: int) -> Tensor:
+    tokens = tokenizer(" ".join(text.split()), verbose=False).input_ids
+    if len(tokens) < count * length:
+        raise ValueError(f"the text has {len(tokens)} tokens, and {count * length} are needed")
+    return torch.tensor(tokens[: count * length]).view(count, length)
 
 
 @pytest.fixture
 def pretrained() -> tuple[Any, Any]:
-    transformers = pytest.importorskip("transformers", reason="needs transformers")
+    pytest.importorskip("transformers", reason="needs transformers")
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        return model, transformers.AutoTokenizer.from_pretrained(MODEL)
+        return load()
     except OSError:
         pytest.skip(f"{MODEL} could not be downloaded; MYLIB_TEST_LLAMA may name a folder")
 
@@ -114,6 +150,14 @@ def test_with_real_weights(ctx: Context, pretrained: tuple[Any, Any]) -> None:
     model, tokenizer = pretrained
     tokens = tokenizer("one, two, three, four,", return_tensors="pt").input_ids
     assert tokenizer.decode(assert_matches(ctx, model, tokens)[0, -1].argmax()) == " five"
+
+
+@on_ranks(2, timeout=600)
+def test_each_format_keeps_the_perplexity(ctx: Context, pretrained: tuple[Any, Any]) -> None:
+    model, tokenizer = pretrained
+    found = perplexities(ctx, model, windows_of(tokenizer, topics["objects"], 1, 96))
+    limits = {name: 1.7 if name == "int4" else 1.1 for name in FORMATS} | {"dense": 1.02}
+    assert all(found[name] < limit * found["unsharded"] for name, limit in limits.items()), found
 
 
 @on_ranks(2, timeout=600)
@@ -127,3 +171,18 @@ def test_with_random_weights(ctx: Context) -> None:
     for parameter in model.parameters():
         nn.init.normal_(parameter, std=0.2)
     assert_matches(ctx, model, torch.randint(101, (3, 7)))
+
+
+def perplexities_of(context: Context, text: str) -> dict[str, float]:
+    model, tokenizer = load()
+    return perplexities(context, model, windows_of(tokenizer, text, count=8, length=512))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a file of English prose")
+    prose = parser.parse_args().text.read_text()
+    with Ranks(2) as ranks:
+        found = ranks.run(perplexities_of, prose, timeout=3600)[0]
+    for name, value in found.items():
+        print(f"{name:16}{value:8.2f}{value / found['unsharded'] - 1:+9.1%}")

@@ -48,8 +48,19 @@ def run_snippets(ctx, folder):
     assert_close(rows, table[indices])
     assert_close(run("collectives.md", x=x, world_size=ctx.world_size)["whole"], 2 * x)
 
-    found = run("fusions.md", x=x, weight=x[:2], residual=x, norm_weight=x[0])
-    assert_close(found["y"], 2 * x @ x[:2].T, rtol=1e-4, atol=1e-4)
+    gate_up, down = x[:4] / 8, x[:2].T
+    found = run("linear.md", x=x, gate_up=gate_up, down=down, residual=x, norm_weight=x[0])
+    gates, values = (x @ gate_up.T).chunk(2, 1)
+    expected = x + 2 * (nn.functional.silu(gates) * values) @ down.T
+    assert_close(found["residual"], expected, rtol=1e-4, atol=1e-4)
+    wide = x.repeat(1, 2).half()
+    found = run("weights.md", x=wide, weight=wide)
+    assert 0 < found["error"].abs().max() < 0.3
+    assert_close(
+        found["y"], (2 * wide.float() @ (wide + found["error"]).T).half(), rtol=0, atol=0.3
+    )
+
+    found = run("fusions.md", x=x, residual=x, norm_weight=x[0])
     assert_close(found["normed"], torch.rms_norm(3 * x, [64], x[0], eps=1e-5))
     operands = {"input": x, "residual": x + 1, "weight": x[0], "eps": 1e-5, "bias": x[1]}
     found = run(
