@@ -37,6 +37,9 @@ void kernel(StableIValue* stack, uint64_t /*arguments*/, uint64_t /*results*/) {
   } catch (const OutOfMemory& error) {
     throwOutOfMemoryError(error.what());
     throw;
+  } catch (const std::bad_alloc&) {
+    throwOutOfMemoryError("a call ran out of host memory");
+    throw;
   }
 }
 

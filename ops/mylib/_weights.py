@@ -129,7 +129,9 @@ def _to_int4(values: Tensor, codes: Tensor, pairs: Tensor) -> None:
     step = torch.where(nearest < exact, above, nearest).float().where(exact > 0, 1)
     zero = (-low / step).round() + 0.0
     pairs.copy_(torch.cat([step, zero], 2))
-    levels = ((groups / step).round() + zero).clamp(0, _LARGEST_CODE)
+    # The nearest code may stand for a value beyond float16's largest.
+    most = (step.new_tensor(torch.finfo(pairs.dtype).max) / step).floor()
+    levels = ((groups / step).round().clamp(-most, most) + zero).clamp(0, _LARGEST_CODE)
     codes.copy_(pack_nibbles(levels.to(torch.uint8).flatten(1)))
 
 

@@ -176,7 +176,7 @@ void Dispatcher::runGuarded(const char* what, Stream stream,
   const ProfilerRange range(what);
   const EngineLock lock(*this);
   const auto engine = lock.engine();
-  failOnError(*engine, [&] {
+  const auto countingRefusals = [&] {
     try {
       body(*engine);
     } catch (const std::logic_error& error) {
@@ -186,7 +186,12 @@ void Dispatcher::runGuarded(const char* what, Stream stream,
     } catch (const std::bad_alloc&) {
       throw Error("a call ran out of host memory");
     }
-  });
+  };
+  try {
+    failOnError(*engine, countingRefusals);
+  } catch (const NoRoom& refusal) {
+    refusal.rethrow_nested();
+  }
 }
 
 void Dispatcher::count(const char* what, const CallPlan& call) {

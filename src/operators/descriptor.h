@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <stdexcept>
 
 #include "operators/steps.h"
 
@@ -23,6 +24,24 @@ struct CallPlan {
   /// this.
   bool outlivesWorkspace = false;
 };
+
+/// Refuses a call that has sent nothing, and cannot get its temporary memory. The caller gets the
+/// allocator's own exception.
+struct NoRoom : std::invalid_argument, std::nested_exception {
+  NoRoom() : std::invalid_argument("there is no room for its temporary memory") {}
+};
+
+/// Returns `memory` for the steps before a call's first exchange, where running out throws NoRoom.
+inline MemoryAccess beforeSending(const MemoryAccess& memory) {
+  const auto borrow = [&memory](size_t bytes) {
+    try {
+      return memory.borrow(bytes);
+    } catch (const std::exception&) {
+      throw NoRoom();
+    }
+  };
+  return {.borrow = borrow, .read = {}};
+}
 
 struct CpuCall : Steps {
   ShmChannels& channels;

@@ -291,6 +291,18 @@ def test_bad_arguments_leave_it_usable(ctx):
         assert call(**good)[-1].unique().tolist() in ([256], [512])
 
 
+@on_ranks(2)
+def test_no_room_for_the_dequantized_weight_leaves_it_usable(ctx):
+    """The weight repeats one row, and would take 512 TiB."""
+    x = torch.ones(2**24, dtype=torch.bfloat16, device=ctx.device)
+    weight, scale = x.to(FP8).expand(2**24, -1), torch.ones(1, device=ctx.device)
+    options = {"weight_scale": scale, "weight_format": "fp8"}
+    for operator, norm in [(linear, ()), (linear_norm, (None, x, EPS)), (local_linear, ())]:
+        with pytest.raises(torch.OutOfMemoryError):
+            operator(x, weight, *norm, **options)
+    assert linear(x[:8], weight[:1, :8], **options).tolist() == [16]
+
+
 @pytest.mark.parametrize("difference", ["format", "activation", "eps", "operator"])
 @on_ranks(2)
 def test_ranks_that_disagree(ctx, difference):

@@ -7,8 +7,12 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable.replicate import replicate
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import mylib
@@ -94,6 +98,19 @@ def test_from_quantized_changes_no_value(ctx):
             assert torch.equal(layer(x).double(), values.T + bias), kind
 
 
+@on_ranks(3)
+def test_a_single_block_may_be_cut_anywhere(ctx):
+    packed, scale = (each.to(ctx.device) for each in exact_weight(("fp8", "block"), 2, 64, 0))
+    x = torch.eye(64, dtype=torch.float16, device=ctx.device)
+    for layer in (
+        ColumnParallelLinear.from_quantized(packed, scale, weight_format="fp8", gather_output=True),
+        RowParallelLinear.from_quantized(
+            packed, scale, weight_format="fp8", input_is_parallel=False
+        ),
+    ):
+        assert torch.equal(layer(x).float(), packed.float().T * scale)
+
+
 @on_ranks(2)
 def test_state_dicts_pickles_and_conversions(ctx):
     x = random((3, 256), torch.float16).to(ctx.device)
@@ -126,9 +143,36 @@ def test_a_layer_that_was_pickled_before_it_had_these_options(ctx):
     layer = RowParallelLinear.from_module(whole_layer(ctx, 4, 3))
     x = torch.ones(2, dtype=torch.bfloat16, device=ctx.device)
     expected = layer(x)
-    for name in ("weight_format", "granularity", "activation"):
+    for name in ("_weight_format", "_granularity", "_activation"):
         del vars(layer)[name]
     assert_same_bits(pickle.loads(pickle.dumps(layer))(x), expected)
+
+
+class Activated(RowParallelLinear):
+    """Its attributes have the names of the layer's options."""
+
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        self.activation, self.weight_format, self.granularity = nn.ReLU(), "its own", 1
+
+    def forward(self, input):
+        return self.activation(super().forward(input))
+
+
+@on_ranks(2)
+def test_a_subclass_keeps_its_own_attributes(ctx):
+    whole, x = whole_layer(ctx, 4, 9, torch.float64), random((4,), torch.float64).to(ctx.device)
+    assert_close(Activated.from_module(whole, input_is_parallel=False)(x), whole(x).relu())
+
+
+@on_ranks(2)
+def test_data_parallelism_refuses_a_sharded_bias(ctx):
+    mesh = dist.init_device_mesh(ctx.device.type, (2,))
+    for wrap in (replicate, functools.partial(fully_shard, mesh=mesh), DistributedDataParallel):
+        whole = whole_layer(ctx, 8, 8)
+        model = nn.Sequential(whole, ColumnParallelLinear.from_module(whole, weight_format="fp8"))
+        with pytest.raises(ValueError, match=r"mix (up the shards|them up)"):
+            wrap(model)(torch.ones(8, dtype=torch.bfloat16, device=ctx.device))
 
 
 @on_ranks(2, timeout=600)

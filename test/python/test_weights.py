@@ -87,6 +87,14 @@ def test_a_gpu_quantizes_as_the_cpu_does(form):
         assert_same_bytes(ours.cpu(), wanted)
 
 
+def test_the_largest_float16_stays_finite():
+    weight = torch.zeros(2, 128, dtype=torch.float16)
+    weight[0, 0], weight[1, 0] = 65504, -65504
+    for form in FORMATS:
+        values = mylib.dequantize_weight(*mylib.quantize_weight(weight, *form), form[0]).half()
+        torch.testing.assert_close(values, weight, rtol=0.07, atol=0)
+
+
 def test_dense_empty_and_meta_weights():
     weight = random((3, 5), torch.bfloat16)
     assert mylib.quantize_weight(weight, "dense") == (weight, None)

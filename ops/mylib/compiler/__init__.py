@@ -18,7 +18,7 @@ def enable(*, fuse: bool = True, replicated: bool = False) -> None:
 
     Args:
         fuse: Also take in the bias, residual, RMSNorm and FP8 quantization after an allreduce,
-            and a small GEMM before it.
+            and on the CPU a small GEMM before it.
         replicated: Your promise that those biases and residuals are the same on every rank, as in
             tensor parallelism. It lets two-shot calls stay fused too.
     """

@@ -83,6 +83,9 @@ def _gemm_before(call: Node, norm: Norm) -> Node | None:
         isinstance(tokens, int) and tokens > _MOST_TOKENS
     ):
         return None
+    # On a GPU the operator would only run another library's GEMM in place of Inductor's.
+    if value(gemm).device.type != "cpu":
+        return None
     if calls(gemm, aten.addmm):
         raise _UnfitError("the GEMM adds a bias before the sum")
     if _escapes(gemm, [call]):

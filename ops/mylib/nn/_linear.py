@@ -99,7 +99,7 @@ class ColumnParallelLinear(LinearShard):
         padding = [self.feature_offset, after] if self.gather_output else []
         operands = self._operands(input, self.in_features)
         return private.column_linear.default(
-            *operands, padding, self.group_name, self._scale(), self.weight_format
+            *operands, padding, self.group_name, self._weight_scale(), self._weight_format
         )
 
 
@@ -117,7 +117,7 @@ class RowParallelLinear(LinearShard):
     _SPLIT = 1
 
     # A layer that an earlier release has pickled has this value.
-    activation = "none"
+    _activation = "none"
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class RowParallelLinear(LinearShard):
         shape = [out_features, in_features]
         storage = Storage(weight_format, granularity, device, dtype, dtensor)
         super().__init__(shape, bias, multiple_of, group_name, storage, _source)
-        self.input_is_parallel, self.codec, self.activation = input_is_parallel, codec, activation
+        self.input_is_parallel, self.codec, self._activation = input_is_parallel, codec, activation
 
     @classmethod
     def from_module(
@@ -210,11 +210,11 @@ class RowParallelLinear(LinearShard):
     ) -> Any:
         """With a `norm_weight`, returns `(normed, residual_out)`, as `car_linear_rmsnorm` does."""
         whole, count = not self.input_is_parallel, self._count()
-        features = _products.parts_of(self.activation) * (self.in_features if whole else count)
+        features = _products.parts_of(self._activation) * (self.in_features if whole else count)
         operands = self._operands(input, features)
         options = (
             *(self.feature_offset if whole else None, self.codec, self.group_name),
-            *(self._scale(), self.weight_format, self.activation, count),
+            *(self._weight_scale(), self._weight_format, self._activation, count),
         )
         if norm_weight is not None:
             norm = residual, norm_weight, eps, weight_offset

@@ -47,8 +47,8 @@ class LinearShard(Sharded):
     bias: nn.Parameter | None
 
     # A layer that an earlier release has pickled has these values.
-    weight_format = "dense"
-    granularity = "row"
+    _weight_format = "dense"
+    _granularity = "row"
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class LinearShard(Sharded):
         super().__init__(split)
         self.out_features, self.in_features = shape
         self.feature_offset = split.offset
-        self.weight_format, self.granularity = storage.weight_format, storage.granularity
+        self._weight_format, self._granularity = storage.weight_format, storage.granularity
         shape[self._SPLIT] = split.count
 
         def parameter(name: str, sizes: list[int]) -> nn.Parameter:
@@ -83,10 +83,10 @@ class LinearShard(Sharded):
             if whole is not None:
                 part = whole if dim is None else whole.narrow(dim, split.offset, split.count)
                 values.copy_(part.detach())
-            trains = self.weight_format == "dense" and (whole is None or whole.requires_grad)
+            trains = self._weight_format == "dense" and (whole is None or whole.requires_grad)
             return nn.Parameter(split.distributed(values, dim), trains)
 
-        if self.weight_format == "dense":
+        if self._weight_format == "dense":
             self.weight = parameter("weight", shape)
         else:
             self._quantized_count = split.count
@@ -110,11 +110,11 @@ class LinearShard(Sharded):
     ) -> tuple[Tensor, Tensor]:
         if isinstance(source, Quantized):
             return source.part(self._SPLIT, split)
-        format = self.weight_format, self.granularity
+        format = self._weight_format, self._granularity
         if source is not None and split.device.type != "meta":
             part = source.weight.narrow(self._SPLIT, split.offset, split.count)
             return _quantized.quantize(part, *format)
-        columns = _quantized.padded_width(shape[1], self.weight_format)
+        columns = _quantized.padded_width(shape[1], self._weight_format)
         dtype = dtype or torch.get_default_dtype()
         return _weights.empty_weight(shape[0], columns, *format, dtype, split.device)
 
@@ -127,7 +127,7 @@ class LinearShard(Sharded):
             generator = generator_for(self.feature_offset, values.device)
             values.uniform_(-bound, bound, generator=generator)
 
-        if self.weight_format != "dense":
+        if self._weight_format != "dense":
             for name in ("weight", "weight_scale", "bias"):
                 self._initialize(name, nn.init.zeros_)
             return
@@ -168,7 +168,7 @@ class LinearShard(Sharded):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """A change of the layer's dtype leaves codes and scales as they are."""
-        kept = [] if self.weight_format == "dense" else [self.weight, self.weight_scale]
+        kept = [] if self._weight_format == "dense" else [self.weight, self.weight_scale]
 
         def convert(tensor: Tensor) -> Tensor:
             if not any(tensor is each for each in kept):
@@ -184,7 +184,7 @@ class LinearShard(Sharded):
         """Returns the input, the weight and the bias."""
         if input.shape[-1:] != (features,):
             self._refuse(f"input must have {features} features, and has shape {list(input.shape)}")
-        dense, weight = self.weight_format == "dense", self._local(self.weight)
+        dense, weight = self._weight_format == "dense", self._local(self.weight)
         operands: list[Any] = [_autocast(input), _autocast(weight) if dense else weight]
         operands.append(_autocast(self._local(self.bias)))
         if dense and (input.device, operands[0].dtype) != (weight.device, operands[1].dtype):
@@ -203,15 +203,15 @@ class LinearShard(Sharded):
             )
         return operands
 
-    def _scale(self) -> Any:
-        return None if self.weight_format == "dense" else self.weight_scale
+    def _weight_scale(self) -> Any:
+        return None if self._weight_format == "dense" else self.weight_scale
 
     def _split_dims(self) -> dict[str, int]:
         dims = {"weight": 0, "bias": 0} if self._SPLIT == 0 else {"weight": 1}
-        return dims if self.weight_format == "dense" else dims | {"weight_scale": self._SPLIT}
+        return dims if self._weight_format == "dense" else dims | {"weight_scale": self._SPLIT}
 
     def _count(self) -> int:
-        return super()._count() if self.weight_format == "dense" else self._quantized_count
+        return super()._count() if self._weight_format == "dense" else self._quantized_count
 
     def _offset(self) -> int:
         return self.feature_offset
@@ -219,8 +219,10 @@ class LinearShard(Sharded):
     def _layout(self) -> list[int]:
         layout = [self._SPLIT, self.out_features, self.in_features]
         layout += [self.feature_offset, self._count()]
-        if self.weight_format != "dense":
-            layout += _quantized.layout_of(self.weight_format, self.granularity, self._scale())
+        if self._weight_format != "dense":
+            layout += _quantized.layout_of(
+                self._weight_format, self._granularity, self._weight_scale()
+            )
         return layout
 
     def _describe(self, layout: list[int]) -> dict[str, Any]:
@@ -230,6 +232,8 @@ class LinearShard(Sharded):
     def extra_repr(self) -> str:
         kept = f"{self.feature_offset}:{self.feature_offset + self._count()}"
         which = ["outputs", "inputs"][self._SPLIT]
-        format = "" if self.weight_format == "dense" else f", weight_format={self.weight_format!r}"
+        format = (
+            "" if self._weight_format == "dense" else f", weight_format={self._weight_format!r}"
+        )
         features = f"{self.in_features}, {self.out_features}"
         return f"{features}, bias={self.bias is not None}, {which}={kept}{format}"

@@ -31,7 +31,7 @@ class _Copy:
         dim = layer._split_dims().get(self.name)
         kept = None if dim is None else (dim, layer._offset(), layer._count(), layer._ranks)
         # The codes of a quantized weight depend on which values share a scale.
-        granularity = getattr(layer, "granularity", "row") if self.name == "weight" else None
+        granularity = getattr(layer, "_granularity", "row") if self.name == "weight" else None
         return kept, granularity, type(tensor), tensor.shape, tensor.dtype, tensor.device
 
 

@@ -44,7 +44,10 @@ class Quantized:
         """Returns the codes and the scales of this rank's rows or columns."""
         begin, end = split.offset, split.offset + split.count
         in_groups = self.granularity == "block" or (self.format == "int4" and dim == 1)
-        if in_groups and any(edge % GROUP and edge != split.total for edge in (begin, end)):
+        if self.granularity == "block" and self.scale.numel() == 1 and split.count > 0:
+            return self.packed.narrow(dim, begin, split.count), self.scale
+        edges = (begin, end) if split.count > 0 else ()
+        if in_groups and any(edge % GROUP and edge != split.total for edge in edges):
             raise ValueError(
                 f"this rank's features, from {begin} to {end}, would cut a group of {GROUP} that "
                 f"shares a scale; pass a multiple_of that {GROUP} divides"

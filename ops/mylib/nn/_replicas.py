@@ -60,11 +60,10 @@ def _check_ddp(arguments: dict[str, Any], kind: type["Sharded"]) -> None:
 def _check_replicate(arguments: dict[str, Any], layer: "Sharded") -> None:
     """Collective over the group of `replicate`, which leaves buffers alone."""
     options, ignored = arguments["self"]._init_kwargs, arguments["ignored_params"]
-    if isinstance(layer.weight, nn.Parameter) and layer.weight in ignored:
-        return
     mesh = options.get("device_mesh")
     group = options.get("process_group") if mesh is None else mesh.get_group()
-    if "weight" not in layer._buffers:
+    shards = layer._shards().items()
+    if any(name not in layer._buffers and shard not in ignored for name, shard in shards):
         _check_are_replicas({arguments["prefix"]: layer}, group or dist.group.WORLD)
 
 

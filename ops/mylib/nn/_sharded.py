@@ -58,7 +58,8 @@ class Sharded(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """FSDP2 sets its own DTensors in place of the parameters."""
-        if name == "weight" and self._dtensor_count is None and hasattr(value, "device_mesh"):
+        is_plain = self._dtensor_count is None
+        if is_plain and hasattr(value, "device_mesh") and name in self._split_dims():
             _replicas.check_fsdp(self, value.device_mesh)
         super().__setattr__(name, value)
 

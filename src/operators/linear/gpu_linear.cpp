@@ -105,7 +105,7 @@ void overlap(const GpuCall& on, const LinearState& state, const std::vector<Tile
 // A `norm` follows the allreduce. If the product is one tile, the two may share a kernel.
 void queue(const GpuCall& on, const Linear& call, const NormedAllreduce* norm) {
   auto& state = on.resources.stateOf<LinearState>();
-  const Product product(state.gemms, call.gemm, on.memory, on.stream);
+  const Product product(state.gemms, call.gemm, beforeSending(on.memory), on.stream);
   const std::vector<Tile> tiles = cut(on, call, product, state.multiprocessors);
   if (tiles.size() == 1) {
     state.gemms.run(tiles[0].gemm, on.stream);
@@ -135,7 +135,8 @@ void NormedLinear::queueOnGpu(const GpuCall& on) const {
     queue(on, linear, &norm);
     return;
   }
-  Product(on.resources.stateOf<LinearState>().gemms, linear.gemm, on.memory, on.stream)
+  Product(on.resources.stateOf<LinearState>().gemms, linear.gemm, beforeSending(on.memory),
+          on.stream)
       .queueWhole(norm.sum.input.data);
   norm.queueOnGpu(on);
 }

@@ -33,7 +33,7 @@ CallPlan Linear::plan(const Topology& topology) {
 }
 
 void Linear::runOnCpu(const CpuCall& on) const {
-  gemm.runOnCpu(on.compute, on.memory, sum.output.data);
+  gemm.runOnCpu(on.compute, beforeSending(on.memory), sum.output.data);
   allreduceInSteps(on, sum, tiles.scheduleOf(on.topology, sum.spec).method);
 }
 
@@ -70,7 +70,7 @@ CallPlan NormedLinear::plan(const Topology& topology) {
 }
 
 void NormedLinear::runOnCpu(const CpuCall& on) const {
-  linear.gemm.runOnCpu(on.compute, on.memory, norm.sum.input.data);
+  linear.gemm.runOnCpu(on.compute, beforeSending(on.memory), norm.sum.input.data);
   norm.runOnCpu(on);
 }
 
