@@ -126,7 +126,7 @@ def load() -> tuple[Any, Any]:
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    return model, transformers.AutoTokenizer.from_pretrained(MODEL)
+    return model.requires_grad_(False), transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
 def windows_of(tokenizer: Any, text: str, count: int, length: int) -> Tensor:

@@ -190,7 +190,7 @@ void Dispatcher::runGuarded(const char* what, Stream stream,
   try {
     failOnError(*engine, countingRefusals);
   } catch (const NoRoom& refusal) {
-    refusal.rethrow_nested();
+    std::rethrow_exception(refusal.cause);
   }
 }
 

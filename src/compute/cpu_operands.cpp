@@ -8,10 +8,10 @@ void CpuCompute::activate(const GatedRows& input, std::byte* output) {
   visit(input.dtype, [&]<class T>(T /*type*/) {
     if constexpr (!std::is_integral_v<T>) {
       vectorized(VectorLevel::kBaseline, [&] {
-        T* next = reinterpret_cast<T*>(output);
         for (int64_t row = 0; row < input.rows; ++row) {
           for (int64_t column = 0; column < input.width; ++column) {
-            *next++ = input.activated<T>(row, column);
+            reinterpret_cast<T*>(output)[(row * input.width) + column] =
+                input.activated<T>(row, column);
           }
         }
       });

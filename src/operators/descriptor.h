@@ -27,8 +27,10 @@ struct CallPlan {
 
 /// Refuses a call that has sent nothing, and cannot get its temporary memory. The caller gets the
 /// allocator's own exception.
-struct NoRoom : std::invalid_argument, std::nested_exception {
+struct NoRoom : std::invalid_argument {
   NoRoom() : std::invalid_argument("there is no room for its temporary memory") {}
+
+  std::exception_ptr cause = std::current_exception();
 };
 
 /// Returns `memory` for the steps before a call's first exchange, where running out throws NoRoom.
