@@ -58,16 +58,22 @@ def _register(packet: Any, fake: Callable[..., Any], traced: Callable[..., Any])
     _torch_private.never_fold(packet.default)
 
 
+def register_shapes(op: Any, shapes: Callable[..., Any]) -> Callable[..., Any]:
+    """Registers the fake of `op`, and returns it. An operator that sends nothing needs no more."""
+
+    def fake(*args: Any, **options: Any) -> Any:
+        return _faked(op, shapes, *args, **options)
+
+    torch.library.register_fake(op, fake)
+    return fake
+
+
 def _register_twin(name: str, shapes: Callable[..., Any], capturable: bool) -> tuple[Any, Any]:
     """Returns the twin and its fake."""
     packet = getattr(private, f"numbered_{name}")
     twin = packet.default
     _twins[twin] = capturable
-
-    def fake(*args: Any, **options: Any) -> Any:
-        return _faked(twin, shapes, *args, **options)
-
-    torch.library.register_fake(twin, fake)
+    fake = register_shapes(twin, shapes)
     _torch_private.never_drop(packet)
     return twin, fake
 
@@ -95,15 +101,6 @@ def register_without_result(name: str, shapes: Callable[..., Any] | None = None)
             first.copy_(result)
 
     _register(getattr(public, f"car_{name}"), fake, traced)
-
-
-def register_local(op: Any, shapes: Callable[..., Any]) -> None:
-    """For an operator that sends nothing, and so may be dropped, merged and moved."""
-
-    def fake(*args: Any, **options: Any) -> Any:
-        return _faked(op, shapes, *args, **options)
-
-    torch.library.register_fake(op, fake)
 
 
 def like_input(input: Tensor, *rest: Any, **options: Any) -> Tensor:

@@ -164,7 +164,7 @@ def _normed_arguments(
 
 _compile.register_collective("linear", _shapes)
 _compile.register_collective("linear_rmsnorm", normed_shapes)
-_compile.register_local(public.car_local_linear.default, _shapes)
+_compile.register_shapes(public.car_local_linear.default, _shapes)
 _autograd.register(public.car_linear.default, Differentiated, _arguments)
 _autograd.register(public.car_linear_rmsnorm.default, DifferentiatedWithNorm, _normed_arguments)
 _autograd.register(public.car_local_linear.default, Differentiated, _local_arguments)

@@ -9,6 +9,7 @@ from torch.nn import functional
 GROUP = 128
 """An int4 group has this many columns. An FP8 block has as many, and as many rows."""
 FORMATS = ("dense", "fp8", "int4")
+"""A layer's state dict has a place in this tuple, so it only grows."""
 GRANULARITIES = ("tensor", "row", "block")
 HALVES = (torch.bfloat16, torch.float16)
 FP8 = torch.float8_e4m3fn
@@ -33,6 +34,11 @@ def describe(tensor: Any) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
+def _require_floating_matrix(name: str, tensor: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dim() != 2 or not tensor.is_floating_point():
+        raise ValueError(f"{name} must be a floating matrix, not {describe(tensor)}")
+
+
 def groups_in(count: int) -> int:
     return -(-count // GROUP)
 
@@ -48,8 +54,7 @@ def quantize_weight(
             and 128 columns.
     """
     check_format(format, granularity)
-    if not isinstance(weight, Tensor) or weight.dim() != 2 or not weight.is_floating_point():
-        raise ValueError(f"weight must be a floating matrix, not {describe(weight)}")
+    _require_floating_matrix("weight", weight)
     if format == "dense":
         return weight, None
     if format == "int4" and weight.shape[1] % GROUP:
@@ -177,8 +182,7 @@ def dequantize_weight(packed: Tensor, scale: Tensor | None, format: str) -> Tens
     """Returns the `[N, K]` float32 values that a weight in `format` stands for."""
     check_format(format)
     if format == "dense":
-        if not isinstance(packed, Tensor) or packed.dim() != 2 or not packed.is_floating_point():
-            raise ValueError(f"packed must be a floating matrix, not {describe(packed)}")
+        _require_floating_matrix("packed", packed)
         if scale is not None:
             raise ValueError("scale must be None for a dense weight")
         return packed.float()

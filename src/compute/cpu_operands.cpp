@@ -5,17 +5,15 @@
 namespace car {
 
 void CpuCompute::activate(const GatedRows& input, std::byte* output) {
-  visit(input.dtype, [&]<class T>(T /*type*/) {
-    if constexpr (!std::is_integral_v<T>) {
-      vectorized(VectorLevel::kBaseline, [&] {
-        for (int64_t row = 0; row < input.rows; ++row) {
-          for (int64_t column = 0; column < input.width; ++column) {
-            reinterpret_cast<T*>(output)[(row * input.width) + column] =
-                input.activated<T>(row, column);
-          }
+  visitFloating(input.dtype, [&]<class T>(T /*type*/) {
+    vectorized(VectorLevel::kBaseline, [&] {
+      for (int64_t row = 0; row < input.rows; ++row) {
+        for (int64_t column = 0; column < input.width; ++column) {
+          reinterpret_cast<T*>(output)[(row * input.width) + column] =
+              input.activated<T>(row, column);
         }
-      });
-    }
+      }
+    });
   });
 }
 

@@ -84,15 +84,18 @@ def column_linear(
 
 
 def _row_product(
-    input: Tensor, offset: int | None, count: int, options: dict[str, str]
+    input: Tensor,
+    offset: int | None,
+    count: int,
+    *,
+    group_name: str,
+    activation: str,
+    weight_format: str,
 ) -> tuple[Tensor, Product]:
-    name, activation, format = (
-        options[key] for key in ("group_name", "activation", "weight_format")
-    )
     if offset is not None:
-        input = _Shared.apply(input, name)
-    product = Product(lambda grad: _Shared.apply(grad, name), activation, format)
-    return _own_columns(input, offset, count, format, activation), product
+        input = _Shared.apply(input, group_name)
+    product = Product(lambda grad: _Shared.apply(grad, group_name), activation, weight_format)
+    return _own_columns(input, offset, count, weight_format, activation), product
 
 
 def row_linear(
@@ -109,7 +112,8 @@ def row_linear(
 ) -> Tensor:
     """With an `offset`, the input has all features, and this rank's `count` start there."""
     options = {"group_name": group_name, "activation": activation, "weight_format": weight_format}
-    own, product = _row_product(input, offset, weight.shape[1] if count is None else count, options)
+    count = weight.shape[1] if count is None else count
+    own, product = _row_product(input, offset, count, **options)
 
     def run() -> Tensor:
         return public.car_linear.default(
@@ -136,7 +140,7 @@ def row_linear_rmsnorm(
     count: int,
 ) -> tuple[Tensor, Tensor]:
     options = {"group_name": group_name, "activation": activation, "weight_format": weight_format}
-    own, product = _row_product(input, offset, count, options)
+    own, product = _row_product(input, offset, count, **options)
 
     def run() -> tuple[Tensor, Tensor]:
         return public.car_linear_rmsnorm.default(

@@ -7,11 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mylib import _weights
-from mylib._weights import GROUP
+from mylib._weights import FORMATS, GROUP
 from mylib.nn._split import Split
 
-# A state dict has a place in each of these lists, so they only grow.
-_FORMATS = ["dense", "fp8", "int4"]
+# A state dict has a place in this list, so it only grows.
 _SCALES = ["tensor", "row", "block", "bfloat16", "float16"]
 
 
@@ -27,8 +26,8 @@ class Quantized:
 
     @staticmethod
     def checked(packed: Tensor, scale: Tensor, bias: Tensor | None, format: str) -> "Quantized":
-        if format not in _FORMATS[1:]:
-            raise ValueError(f"weight_format must be one of {_FORMATS[1:]}, not {format!r}")
+        if format not in FORMATS[1:]:
+            raise ValueError(f"weight_format must be one of {list(FORMATS[1:])}, not {format!r}")
         granularity = _weights.checked_granularity(packed, scale, format)
         if bias is not None and (not isinstance(bias, Tensor) or bias.shape != packed.shape[:1]):
             raise ValueError(
@@ -70,8 +69,9 @@ def padded_width(columns: int, format: str) -> int:
 
 def quantize(weight: Tensor, format: str, granularity: str) -> tuple[Tensor, Tensor]:
     columns = weight.shape[1]
-    whole_groups = functional.pad(weight.detach(), (0, padded_width(columns, format) - columns))
-    packed, scale = _weights.quantize_weight(whole_groups, format, granularity)
+    if padding := padded_width(columns, format) - columns:
+        weight = functional.pad(weight.detach(), (0, padding))
+    packed, scale = _weights.quantize_weight(weight, format, granularity)
     assert scale is not None
     return packed, scale
 
@@ -80,11 +80,11 @@ def layout_of(format: str, granularity: str, scale: Tensor) -> list[int]:
     """Returns what a quantized layer adds to its layout. Loading would round a scale of another
     dtype without a word."""
     kind = granularity if format == "fp8" else str(scale.dtype).removeprefix("torch.")
-    return [_FORMATS.index(format), _SCALES.index(kind)]
+    return [FORMATS.index(format), _SCALES.index(kind)]
 
 
 def describe_layout(numbers: list[int]) -> dict[str, str | None]:
-    lists = {"weight_format": _FORMATS, "scales": _SCALES}
+    lists = {"weight_format": FORMATS, "scales": _SCALES}
     return {
         name: dict(enumerate(names)).get(number)
         for (name, names), number in zip(lists.items(), numbers, strict=False)

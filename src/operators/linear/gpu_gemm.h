@@ -97,6 +97,6 @@ class Product {
 };
 
 /// Throws std::invalid_argument unless a GPU can write a product to `output`.
-void requireAlignedProduct(const Layout& output, const char* argument);
+void requireAlignedProduct(const Layout& output);
 
 }  // namespace car

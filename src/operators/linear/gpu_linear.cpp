@@ -125,7 +125,7 @@ void queue(const GpuCall& on, const Linear& call, const NormedAllreduce* norm) {
 }  // namespace
 
 void Linear::queueOnGpu(const GpuCall& on) const {
-  requireAlignedProduct(sum.output, "output");
+  requireAlignedProduct(sum.output);
   queue(on, *this, nullptr);
 }
 

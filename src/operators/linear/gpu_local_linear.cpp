@@ -18,7 +18,7 @@ constexpr size_t kWorkspaceAlignment = 256;
 }  // namespace
 
 void queueLocally(const Linear& call, int gpu, Stream stream, const Borrow& borrow) {
-  requireAlignedProduct(call.sum.output, "output");
+  requireAlignedProduct(call.sum.output);
   const MemoryAccess memory{
       .borrow =
           [&](size_t bytes) {
