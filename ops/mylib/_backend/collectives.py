@@ -153,7 +153,8 @@ class Collectives:
             and (channel.communicator is not None or channel.serves(tensor.device))
         ):
             call = channel.operators.allreduce(tensor, how)
-            return self._submit(channel, "mylib::car_allreduce_", call, [tensor], (), opts)
+            name = "mylib::car_sparse_allreduce" if tensor.is_sparse else "mylib::car_allreduce_"
+            return self._submit(channel, name, call, [tensor], (), opts)
         return self._issue(calls.allreduce, opts, tensors)
 
     @_collective(dist.AllreduceCoalescedOptions)
