@@ -29,16 +29,28 @@ inline constexpr bool kIsLinter = false;
 
 /// The constructors of a Source and an Epilogue run before `pdlWait`, and touch no global memory.
 template <class S>
-concept Source = kIsLinter || requires(const S& source, const Group& group, const FusedTask& task,
-                                       const typename S::Args& args) {
+concept PlainSource = requires(const S& source, const Group& group, const FusedTask& task,
+                               const typename S::Args& args) {
   S(group, task, args);
   // Returns the input's vector at an index, or anything if unwanted. A thread calls it alone.
   { source.loadIf(true, 0U) } -> std::same_as<Vector>;
 };
 
-/// A Source that is too slow for the small grid of a pull says so, and gets no such kernels.
+/// This Source computes its vector in phases, so that its loads overlap those of the step. It is
+/// only for kernels in which a thread has one vector, and the whole warp calls each phase.
 template <class S>
-concept OnlyPushed = S::kIsOnlyPushed;
+concept PhasedSource =
+    requires(S& source, const Group& group, const FusedTask& task, const typename S::Args& args) {
+      S(group, task, args);
+      // Gets the arguments of `loadIf` before `pdlWait`, so whatever it reads may be stale.
+      source.guess(true, 0U);
+      // Starts the loads, and waits for none.
+      source.start();
+      { source.finish() } -> std::same_as<Vector>;
+    };
+
+template <class S>
+concept Source = kIsLinter || PlainSource<S> || PhasedSource<S>;
 
 /// A Reducer turns the ranks' vectors into one. In two-shot, only a slice's owner does this.
 template <class R>

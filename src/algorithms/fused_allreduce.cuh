@@ -34,8 +34,8 @@ template <Source S, Epilogue E, size_t kRow = 0>
 bool launchRow(FusedLaunch& call, const typename S::Args& source,
                const typename E::Args& epilogue) {
   if constexpr (kRow < kKernelTable.size()) {
-    if constexpr (constexpr Form kForm = kKernelTable[kRow].form;
-                  OnlyPushed<S> ? kForm == Form::kPushed : kForm != Form::kStaged) {
+    if constexpr (PhasedSource<S> ? kKernelTable[kRow].method == Method::kPushOneShot
+                                  : kKernelTable[kRow].form != Form::kStaged) {
       using Row = Launcher<kKernelTable[kRow].method>;
       if (call.method == kKernelTable[kRow].method) {
         call.input = IsTensor<S> ? call.input : call.staging;

@@ -18,16 +18,27 @@ __device__ uint32_t oneShotSlotOf(uint32_t sender) {
   return sender % kSlots * kSlotVectors;
 }
 
+/// The value of a PhasedSource is there only after `finishBatch`.
 template <int kBatch, Source S>
-__device__ __forceinline__ Batch<kBatch> loadBatch(const S& source, ThreadRange range,
-                                                   uint32_t end) {
+__device__ __forceinline__ Batch<kBatch> loadBatch(S& source, ThreadRange range, uint32_t end) {
   Batch<kBatch> batch;
 #pragma unroll
   for (int k = 0; k < kBatch; ++k) {
     batch.index[k] = range.at(k);
-    batch.value[k] = source.loadIf(range.at(k) < end, range.at(k));
+    if constexpr (PhasedSource<S>) {
+      source.start();
+    } else {
+      batch.value[k] = source.loadIf(range.at(k) < end, range.at(k));
+    }
   }
   return batch;
+}
+
+template <Source S, int kBatch>
+__device__ __forceinline__ void finishBatch(S& source, Batch<kBatch>& batch) {
+  if constexpr (PhasedSource<S>) {
+    batch.value[0] = source.finish();
+  }
 }
 
 /// Sends the vector at an `index` of this rank's input, which must not be empty, to all peers.
@@ -50,12 +61,14 @@ __device__ __forceinline__ void pushBatch(Step& step, Batch<kBatch>& batch, uint
   }
 }
 
-/// Where two blocks fit on a multiprocessor, the next kernel has room to start early.
-template <Epilogue E, int kCapacity, int kBatch>
-constexpr int kResidentBlocks = kBatch == 1 && (E::kIsElementwise || kCapacity <= 4) ? 2 : 1;
+/// Where two blocks fit on a multiprocessor, the next kernel has room to start early. A
+/// PhasedSource would then spill its loads.
+template <Source S, Epilogue E, int kCapacity, int kBatch>
+constexpr int kResidentBlocks =
+    !PhasedSource<S> && kBatch == 1 && (E::kIsElementwise || kCapacity <= 4) ? 2 : 1;
 
 template <Source S, Epilogue E, int kCapacity, int kBatch>
-__global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)  //
+__global__ __launch_bounds__(kMaxThreads, kResidentBlocks<S, E, kCapacity, kBatch>)  //
     void pushOneShotKernel(CAR_PARAMETER Group group, CAR_PARAMETER typename E::Args epilogueArgs,
                            CAR_PARAMETER FusedTask task,
                            CAR_PARAMETER typename S::Args sourceArgs) {
@@ -66,9 +79,13 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
     return;
   }
   const uint32_t end = task.vectors();
-  const S source(group, task, sourceArgs);
+  S source(group, task, sourceArgs);
   E epilogue(group, task, epilogueArgs);
   ThreadRange range = epilogue.range();
+  if constexpr (PhasedSource<S>) {
+    static_assert(kOnce);
+    source.guess(range.at(0) < end, range.at(0));
+  }
 
   pdlWait(group, epilogueArgs, task.input, task.signature.count, sourceArgs);
   if constexpr (!kOnce) {
@@ -79,6 +96,7 @@ __global__ __launch_bounds__(kMaxThreads, kResidentBlocks<E, kCapacity, kBatch>)
   Batch<kBatch> next = loadBatch<kBatch>(source, range, end);  // This overlaps the step's loads.
   epilogue.loadConstants();
   Step step(group);
+  finishBatch(source, next);
   const auto pushNext = [&] {
     if (range = range.after(kBatch); range.lead < end) {
       next = loadBatch<kBatch>(source, range, end);
@@ -148,7 +166,7 @@ struct Launcher<Method::kPushOneShot> {
       if (!call.isLong) {
         return inBatchesOf.template operator()<1>();
       }
-      if constexpr (kCapacity == 2 || !E::kIsLean) {
+      if constexpr (!PhasedSource<S> && (kCapacity == 2 || !E::kIsLean)) {
         return inBatchesOf.template operator()<kCapacity == 2 ? fitted::kLongPushBatch : 1>();
       }
     }

@@ -5,6 +5,7 @@
 // 2. A block of this rank's row polls for the inputs, reduces them, and writes to every peer.
 #pragma once
 
+#include "algorithms/push_one_shot.cuh"
 #include "algorithms/push_two_shot.cuh"
 #include "device/roll_call.cuh"
 
@@ -22,20 +23,24 @@ __global__ __launch_bounds__(kMaxThreads,
     callRoll(group);
     return;
   }
-  const S source(group, task, sourceArgs);
+  S source(group, task, sourceArgs);
   E epilogue(group, task, epilogueArgs);
   const ThreadRange range = epilogue.range();
   const bool exists = range.at(0) < task.vectors();
   const auto owner = static_cast<int>(range.lead / task.longest);
   const uint32_t place = range.at(0) - (owner * task.longest);
+  if constexpr (PhasedSource<S>) {
+    source.guess(exists, range.at(0));
+  }
 
   pdlWait(group, epilogueArgs, task, sourceArgs);
   if (blockIdx.x < task.headerBlocks) {
     return onlyExchangeHeaders(group, task, epilogue);
   }
-  Batch<1> own{{range.at(0)}, {source.loadIf(exists, range.at(0))}};
+  Batch<1> own = loadBatch<1>(source, range, task.vectors());
   epilogue.loadConstants();
   Step step(group);
+  finishBatch(source, own);
   const Slots slots(step);
   own.value[0] = neverEmpty(own.value[0]);
   step.stall(Point::kSend);

@@ -25,6 +25,15 @@ __device__ inline Vector loadNowIf(bool wanted, const Vector* vector) {
   return value;
 }
 
+/// Loads a word past the L1 cache. Another kernel on this GPU may be writing it.
+__device__ inline int32_t loadWordOr(bool wanted, const void* word, int32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.relaxed.gpu.global.s32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(word), "r"(static_cast<int>(wanted))
+               : "memory");
+  return otherwise;
+}
+
 __device__ inline uint64_t evictFirst() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

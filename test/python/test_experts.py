@@ -90,6 +90,7 @@ def test_the_bits_are_those_of_combining_and_then_summing(ctx):
     shapes = [(1, 4096, 8), (5, 37, 3), (9, 264, 11), (0, 64, 8), (3, 0, 2), (4, 64, 0)]
     if ctx.device.type == "cuda":
         shapes += [(3, 7168, 8), (13, 4096, 8), (64, 7168, 8), (1, 16384, 2), (300, 4096, 4)]
+        shapes += [(2, 512, 17), (2, 256, 33)]
     check_shapes(ctx, shapes)
 
 
@@ -139,7 +140,7 @@ def test_outputs_in_the_first_columns_of_a_wider_matrix(ctx):
         assert_same_bits(result, reduce([combined(*each) for each in everyone]))
 
 
-@pytest.mark.parametrize("width", [7, 64])
+@pytest.mark.parametrize("width", [7, 64, 512])
 @on_ranks(2)
 def test_a_row_out_of_range_spoils_its_token_and_raises_on_its_rank(ctx, width):
     ones = functools.partial(torch.ones, device=ctx.device)
@@ -238,3 +239,29 @@ def test_a_replay_follows_the_routing(ctx):
         graph.replay()
         for result, expected in zip(results, both(*arguments), strict=True):
             assert_same_bits(result, expected)
+
+
+@needs_gpu
+@on_ranks(2, 3)
+def test_a_routing_that_the_call_before_writes_is_followed(ctx):
+    """The kernel starts early, and first sees the rows of the replay before."""
+    outputs, _, _, shared, gain = arguments_for(ctx, 5)
+    bits = torch.zeros(5, 8, device=ctx.device)
+    weights = torch.rand_like(bits)
+
+    def route_and_combine():
+        # Small integers are subnormal floats, whose sum is exact and is pushed.
+        chosen = [torch.ops.mylib.car_allreduce(bits).view(torch.int32)]
+        total = moe(outputs, chosen[-1], weights, shared)
+        chosen.append(torch.ops.mylib.car_allreduce(bits).view(torch.int32))
+        return chosen, total, moe_norm(outputs, chosen[-1], weights, shared, None, gain, EPS)[1]
+
+    graph, (chosen, *results) = capture(route_and_combine)
+    for seed in range(20):
+        rows = torch.randint(15, (5, 8), generator=torch.Generator().manual_seed(seed)).int()
+        bits.copy_((rows * (ctx.rank == 0)).view(torch.float32))
+        graph.replay()
+        assert torch.equal(chosen[0].cpu(), rows)
+        own = combined(outputs.cpu(), rows, weights.cpu(), None if shared is None else shared.cpu())
+        for result in results:
+            assert_same_bits(result, torch.ops.mylib.car_allreduce(own.to(ctx.device)))

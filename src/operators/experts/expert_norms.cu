@@ -5,9 +5,10 @@
 
 namespace car {
 
-void fusedExpertNorm(const FusedCall& sum, const FlatExperts& experts, const FlatNorm& norm) {
-  requireQueued(
-      launchPlainNorm<CombinedExperts>(sum, norm, ExpertArgs::of(experts), NormOutputs::of(norm)));
+bool fusedExpertNorm(const FusedCall& sum, const FlatExperts& experts, const FlatNorm& norm) {
+  const auto grid = ClusterGrid::over(sum.group, norm.rows, vectorsInRow(norm));
+  return grid && pushInClusters<CombinedExperts, ShortPlainNorm>(sum, norm, ExpertArgs::of(experts),
+                                                                 ShortPlainArgs{*grid, norm});
 }
 
 }  // namespace car

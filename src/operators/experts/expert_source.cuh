@@ -1,131 +1,164 @@
 // The Source that gathers a token's rows of the experts' outputs, weighs them, and adds them up.
+//
+// A warp's vectors are of one token, and each lane holds one of that token's choices. The warp
+// guesses them before `pdlWait`, since the router has usually ended long before. So it can load the
+// chosen rows at once, and learns whether the guess was right while they are on their way.
 #pragma once
 
-#include <limits>
-
-#include "algorithms/fused_allreduce.cuh"
+#include "algorithms/launch_constants.h"
 #include "compute/divisor.cuh"
-#include "device/bad_index.cuh"
+#include "device/thread_range.cuh"
 #include "operators/experts/expert_kernels.h"
+#include "operators/experts/expert_terms.cuh"
 
 namespace car {
 
-/// Returns the elements from `first` on, or zeros. A tensor that is not wanted may be null.
-template <class T, int kLanes>
-__device__ __forceinline__ Packed<T, kLanes> loadPackIf(bool wanted, const std::byte* tensor,
-                                                        int64_t first) {
-  using Pack = Packed<T, kLanes>;
-  const std::byte* address = wanted ? tensor + (first * sizeof(T)) : nullptr;
-  if constexpr (sizeof(Pack) == kVectorBytes) {
-    return std::bit_cast<Pack>(loadNowIf(wanted, reinterpret_cast<const Vector*>(address)));
-  } else {
-    return wanted ? *reinterpret_cast<const Pack*>(address) : Pack{};
-  }
-}
+/// The experts must pass `suitWarps`. The whole warp calls each method.
+template <class T>
+class ExpertWarp {
+ public:
+  __device__ ExpertWarp(const Group& group, const FlatExperts& experts)
+      : group_(group), experts_(experts) {}
 
-/// Adds the weighed rows at up to `kBatch` positions from `first` on, whose loads are in flight at
-/// once. Returns the first position with a row that is out of range, or `end`.
-template <class T, int kBatch, class A, int kLanes>
-__device__ __forceinline__ int64_t addRows(const FlatExperts& experts, int64_t first, int64_t end,
-                                           int64_t column, Packed<A, kLanes>& sums) {
-  using Pack = Packed<T, kLanes>;
-  int64_t rows[kBatch];
-  float weights[kBatch];
-  Pack terms[kBatch];
-  int64_t badAt = end;
-#pragma unroll
-  for (int k = 0; k < kBatch; ++k) {
-    rows[k] = first + k < end ? experts.rowAt(first + k) : int64_t{FlatExperts::kSkipped};
-    weights[k] = first + k < end ? experts.weights[first + k] : 0;
+  /// All lanes pass the same token. A warp that has no vector at all may pass any.
+  __device__ __forceinline__ void guessAt(bool wanted, int64_t token, int64_t vectorInRow) {
+    wanted_ = wanted;
+    isFirst_ = vectorInRow == laneInWarp();
+    hasChoice_ = __any_sync(~0U, wanted) != 0 && laneInWarp() < experts_.choices;
+    position_ = (token * experts_.choices) + laneInWarp();
+    inRowZero_ = reinterpret_cast<const Vector*>(experts_.outputs) + vectorInRow;
+    inShared_ = reinterpret_cast<const Vector*>(experts_.shared) +
+                (token * (experts_.width / kLanes)) + vectorInRow;
+    choose(loadWordOr(hasChoice_, lowerHalfOfRow(), kSkipped));
   }
-  // A sum that starts at +0 is never -0, so a term of 0 for a skipped row changes no bit.
-#pragma unroll
-  for (int k = 0; k < kBatch; ++k) {
-    const bool exists = experts.contains(rows[k]);
-    terms[k] = loadPackIf<T, kLanes>(exists, experts.outputs,
-                                     (exists ? rows[k] * experts.rowStride : 0) + column);
-    weights[k] = exists ? weights[k] : 0;
-    badAt = exists || rows[k] == FlatExperts::kSkipped ? badAt : min(badAt, first + k);
-  }
-#pragma unroll
-  for (int k = 0; k < kBatch; ++k) {
-    const auto values = widened(terms[k]);
-    sums = generate<kLanes>([&](int i) { return sums[i] + (weights[k] * values[i]); });
-  }
-  return badAt;
-}
 
-/// Returns a token's `kLanes` elements from `column` on.
-template <class T, int kLanes, int kBatch>
-__device__ __forceinline__ Packed<T, kLanes> combined(const Group& group,
-                                                      const FlatExperts& experts, int64_t token,
-                                                      int64_t column) {
-  using A = Accumulator<T>;
-  const bool hasShared = experts.shared != nullptr;
-  const auto shared =
-      loadPackIf<T, kLanes>(hasShared, experts.shared, (token * experts.width) + column);
-  Packed<A, kLanes> sums{};
-  const int64_t end = (token + 1) * experts.choices;
-  int64_t badAt = end;
-#pragma unroll 1
-  for (int64_t first = token * experts.choices; first < end; first += kBatch) {
-    badAt = min(badAt, addRows<T, kBatch>(experts, first, end, column, sums));
+  __device__ __forceinline__ void start() {
+    loadTerms();
+    lowerHalf_ = loadWordOr(hasChoice_, lowerHalfOfRow(), kSkipped);
+    upperHalf_ = loadWordOr(hasChoice_ && experts_.areRowsWide, lowerHalfOfRow() + 1, row_ >> 31);
+    loadWeight();
+    shared_ = loadNowIf(wanted_ && experts_.shared != nullptr, inShared_);
   }
-  if (badAt < end) [[unlikely]] {
-    // The host's page may be gone once the communicator has failed.
-    if (column == 0 && loadRelaxed(&group.state->failed) == 0) {
-      reportBadIndex(group, experts.badIndexAt(badAt));
+
+  __device__ __forceinline__ Vector finish() {
+    Sums sums{};
+    if (__any_sync(~0U, lowerHalf_ != row_ || upperHalf_ != row_ >> 31) != 0) [[unlikely]] {
+      sums = startAgain();
     }
-    sums = generate<kLanes>([](int /*i*/) { return std::numeric_limits<A>::quiet_NaN(); });
+#pragma unroll 1
+    for (int first = 0;; aimAt(first), loadTerms()) {
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        addTerm(sums, std::bit_cast<float>(__shfl_sync(~0U, weightBits_, first + k)),
+                std::bit_cast<Pack>(terms_[k]));
+      }
+      if (first += kBatch; first >= experts_.choices) {
+        return std::bit_cast<Vector>(finished(experts_, sums, std::bit_cast<Pack>(shared_)));
+      }
+    }
   }
-  const auto added = widened(shared);
-  return narrowed<T>(generate<kLanes>(
-      [&](int i) { return experts.finished(sums[i], hasShared ? added[i] : -A{0}); }));
-}
+
+ private:
+  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  static constexpr int kBatch = fitted::kLoadsInFlight;
+  static constexpr int32_t kSkipped = FlatExperts::kSkipped;
+
+  static_assert(kWarp % kBatch == 0);
+
+  using Pack = Packed<T, kLanes>;
+  using Sums = Packed<Accumulator<T>, kLanes>;
+
+  __device__ const int32_t* lowerHalfOfRow() const {
+    return static_cast<const int32_t*>(experts_.rows) + (position_ << int{experts_.areRowsWide});
+  }
+
+  // A row that is out of range is never chosen, and so looks like a wrong guess.
+  __device__ __forceinline__ void choose(int64_t row) {
+    row_ = experts_.contains(row) ? static_cast<int32_t>(row) : kSkipped;
+    aimAt(0);
+  }
+
+  __device__ __forceinline__ void aimAt(int first) {
+    const uint64_t stride = static_cast<uint64_t>(experts_.rowStride) / kLanes;
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const int32_t row = __shfl_sync(~0U, row_, first + k);
+      places_[k] = wanted_ && row >= 0 ? inRowZero_ + (row * stride) : nullptr;
+    }
+  }
+
+  __device__ __forceinline__ void loadTerms() {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      terms_[k] = loadNowIf(places_[k] != nullptr, places_[k]);
+    }
+  }
+
+  __device__ __forceinline__ void loadWeight() {
+    weightBits_ = loadWordOr(row_ >= 0, experts_.weights + position_, 0);
+  }
+
+  // Returns the sums to begin with.
+  __device__ __forceinline__ Sums startAgain() {
+    const int64_t row = hasChoice_ ? experts_.rowAt(position_) : int64_t{kSkipped};
+    choose(row);
+    loadTerms();
+    loadWeight();
+    const uint32_t bad = __ballot_sync(~0U, row != row_);
+    return bad == 0 ? Sums{}
+                    : spoiled<Accumulator<T>, kLanes>(
+                          group_, experts_, position_,
+                          isFirst_ && (bad & -bad) == uint32_t{1} << laneInWarp());
+  }
+
+  const Group& group_;
+  const FlatExperts& experts_;
+  bool wanted_ = false;
+  /// Whether the warp has the start of its token.
+  bool isFirst_ = false;
+  const Vector* inRowZero_ = nullptr;
+  const Vector* inShared_ = nullptr;
+  const Vector* places_[kBatch]{};
+  Vector terms_[kBatch]{};
+  Vector shared_{};
+
+  /// These are of the lane's choice. The halves are those of its row as an int64.
+  bool hasChoice_ = false;
+  int64_t position_ = 0;
+  int32_t row_ = kSkipped;
+  int32_t lowerHalf_ = 0;
+  int32_t upperHalf_ = 0;
+  int32_t weightBits_ = 0;
+};
 
 struct ExpertArgs {
   static ExpertArgs of(const FlatExperts& experts) {
-    // The division is then exact.
-    static_assert(kMostFusedExpertBytes / kVectorBytes <= 1 << 16);
-    const auto vectors =
-        static_cast<uint32_t>(experts.width * elementBytes(experts.dtype) / kVectorBytes);
+    // The division is exact, since a kernel has a thread for each vector.
+    static_assert(kMaxBlocks * kMaxThreads <= 1 << 16);
+    const uint32_t vectors = vectorsInRow(experts);
     return {experts, vectors, Divisor<uint64_t>(vectors)};
   }
 
   FlatExperts experts;
-  uint32_t vectorsInRow;
+  uint32_t vectors;
   Divisor<uint64_t> byRow;
 };
 
 template <class T>
   requires(sizeof(T) == 2)
-class CombinedExperts {
+class CombinedExperts : public ExpertWarp<T> {
  public:
   using Args = ExpertArgs;
 
-  static constexpr bool kIsOnlyPushed = true;
-
   __device__ CombinedExperts(const Group& group, const FusedTask& /*task*/, const Args& args)
-      : group_(group), args_(args) {}
+      : ExpertWarp<T>(group, args.experts), args_(args) {}
 
-  __device__ __forceinline__ Vector loadIf(bool wanted, uint32_t index) const {
-    return wanted ? load(group_, args_, index) : Vector{};
+  __device__ __forceinline__ void guess(bool wanted, uint32_t index) {
+    const uint32_t token = args_.byRow.divide(__shfl_sync(~0U, index, 0));
+    this->guessAt(wanted, token, index - (token * args_.vectors));
   }
 
  private:
-  static constexpr int kLanes = kVectorBytes / sizeof(T);
-
-  /// More rows would not fit in the registers of a kernel that has two blocks on a multiprocessor.
-  static constexpr int kBatch = 4;
-
-  // A two-shot kernel loads a vector of each slice, and so would have up to eight copies of this.
-  __device__ __noinline__ static Vector load(const Group& group, const Args& args, uint32_t index) {
-    const uint32_t token = args.byRow.divide(index);
-    const uint32_t column = (index - (token * args.vectorsInRow)) * kLanes;
-    return std::bit_cast<Vector>(combined<T, kLanes, kBatch>(group, args.experts, token, column));
-  }
-
-  const Group& group_;
   const Args& args_;
 };
 

@@ -12,9 +12,8 @@ namespace car {
 namespace {
 
 bool canFuse(const FlatExperts& experts, const Allreduce& sum) {
-  const size_t bytes = bytesOf(sum.spec);
   return rowOf(sum.schedule.method).form == Form::kPushed && elementBytes(experts.dtype) == 2 &&
-         hasWholeVectors(experts) && bytes > 0 && bytes <= kMostFusedExpertBytes;
+         suitWarps(experts);
 }
 
 // Returns `sum` with the input that this has filled.
@@ -50,7 +49,10 @@ void NormedExperts::queueOnGpu(const GpuCall& on) const {
   const FlatExperts flat = experts.flatten(compute, on.memory, copies);
   if (canFuse(flat, norm.sum) && isOnePlainKernel(norm, on.group)) {
     queueWithKernel(norm, on, [&](const FusedCall& call, const FlatNorm& rows) {
-      fusedExpertNorm(call, flat, rows);
+      if (!fusedExpertNorm(call, flat, rows)) {
+        combineOnGpu(on.group, flat, norm.sum.input.data, on.stream);
+        fusedNorm(call, rows, NormOutputs::of(rows));
+      }
     });
     return;
   }
