@@ -167,13 +167,11 @@ std::vector<Mapping> GpuSetup::makeStatusPages(Bootstrap& bootstrap) const {
 }
 
 void GpuSetup::makeLocalMemory(bool checkCalls) {
-  const size_t checksumBytes = group.worldSize * sizeof(IndexChecksum);
   const size_t channelCount = 2 * static_cast<size_t>(group.worldSize);
-  const size_t clearedBytes = checksumBytes + (channelCount * sizeof(ChannelCounts));
-  countBytes_ = clearedBytes + (group.worldSize * sizeof(CallRecord));
-  const size_t localBytes = kBufferBytes + countBytes_;
-  workspaceBytes = sizeof(State) + localBytes;
-  local_ = allocateOnGpu(gpu, localBytes);
+  const size_t countBytes = (group.worldSize * (sizeof(IndexChecksum) + sizeof(CallRecord))) +
+                            (channelCount * sizeof(ChannelCounts));
+  workspaceBytes = sizeof(State) + kBufferBytes + countBytes;
+  takeScratch();
   state_ = allocateOnGpu(gpu, sizeof(State));
   fill(state_.get(), 0, sizeof(State));
   group.state = reinterpret_cast<State*>(state_.get());
@@ -181,51 +179,30 @@ void GpuSetup::makeLocalMemory(bool checkCalls) {
     State start{};
     std::ranges::fill(start.steps, hooks.steps);
     start.hooks = hooks;
-    checkCuda(cudaMemcpyAsync(group.state, &start, sizeof(State), cudaMemcpyDefault, stream_.get()),
-              "setting the hooks");
-    synchronize();
+    copyNow(group.state, &start, sizeof(State));
   }
-  placeBuffers();
-  checksums = reinterpret_cast<IndexChecksum*>(local_.get() + kBufferBytes);
+  counts_ = allocateOnGpu(gpu, countBytes);
+  fill(counts_.get(), 0, countBytes);
+  checksums = reinterpret_cast<IndexChecksum*>(counts_.get());
   channels = reinterpret_cast<ChannelCounts*>(checksums + group.worldSize);
-  fill(checksums, 0, clearedBytes);
   calls = checkCalls ? reinterpret_cast<CallRecord*>(channels + channelCount) : nullptr;
 }
 
-void GpuSetup::placeBuffers() {
-  std::byte* buffers = local_.get();
-  scratch = Scratch::in(buffers, kChunkBytes);
-  inbox = {buffers + (Scratch::kBuffers * kChunkBytes), kChunkBytes};
-  group.toSelf = inbox.data;
-}
-
 void GpuSetup::dropScratch() {
-  if (!counts_) {
-    counts_ = allocateOnGpu(gpu, countBytes_);
-    auto* const first = reinterpret_cast<std::byte*>(checksums);
-    copyNow(counts_.get(), first, countBytes_);
-    const auto move = [&]<class T>(T*& pointer) {
-      if (pointer != nullptr) {
-        pointer =
-            reinterpret_cast<T*>(counts_.get() + (reinterpret_cast<std::byte*>(pointer) - first));
-      }
-    };
-    move(checksums);
-    move(channels);
-    move(calls);
-  }
   // Operators keep pointers to the scratch.
   states.clear();
   scratch = {};
   inbox = {};
   group.toSelf = nullptr;
-  freeAndWait(std::move(local_), kPatienceForFreeing);
+  freeAndWait(std::move(buffers_), kPatienceForFreeing);
 }
 
 void GpuSetup::takeScratch() {
-  if (!local_) {
-    local_ = allocateOnGpu(gpu, kBufferBytes);
-    placeBuffers();
+  if (!buffers_) {
+    buffers_ = allocateOnGpu(gpu, kBufferBytes);
+    scratch = Scratch::in(buffers_.get(), kChunkBytes);
+    inbox = {buffers_.get() + (Scratch::kBuffers * kChunkBytes), kChunkBytes};
+    group.toSelf = inbox.data;
   }
 }
 
@@ -360,9 +337,7 @@ void GpuSetup::probeHeaps(Bootstrap& bootstrap) {
       ProbeFaults faults{};
       fill(onGpu, 0, sizeof(faults));
       verifyProbes(group, round, onGpu, stream_.get());
-      checkCuda(cudaMemcpyAsync(&faults, onGpu, sizeof(faults), cudaMemcpyDefault, stream_.get()),
-                "reading the result of the peer access test");
-      synchronize();
+      copyNow(&faults, onGpu, sizeof(faults));
       if (const uint32_t peers = faults.pushes != 0 ? faults.pushes : faults.pulls) {
         throw Error(concat(faults.pushes != 0 ? "a test write" : "a test read",
                            " from the GPU of rank ", std::countr_zero(peers),

@@ -62,7 +62,6 @@ class GpuSetup : public GpuResources {
 
   std::vector<Mapping> makeStatusPages(Bootstrap& bootstrap) const;
   void makeLocalMemory(bool checkCalls);
-  void placeBuffers();
   /// Sizes the grids, and finds the kind of link.
   void surveyGpus(Bootstrap& bootstrap);
   void connectHeaps(Bootstrap& bootstrap, Transport transport, const std::string& whyNoPeerAccess);
@@ -82,11 +81,10 @@ class GpuSetup : public GpuResources {
   std::shared_ptr<CUstream_st> stream_;
   /// This is null once the State is kept forever.
   Mapping state_;
-  /// This has the buffers, and then the checksums, channels and calls. Those `countBytes_` move to
-  /// `counts_` when the buffers are first dropped.
-  Mapping local_;
+  /// This has the scratch and the inbox.
+  Mapping buffers_;
+  /// This has the checksums, channels and calls, which outlast a suspension.
   Mapping counts_;
-  size_t countBytes_ = 0;
   Mapping pinned_;
   Heap heap_;
 };
