@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "device/hooks.h"
+#include "device/records.h"
 #include "format/text.h"
 #include "workload.h"
 
@@ -58,7 +59,7 @@ void expectAllWorkRight(Rank& rank, int repeats) {
     // The pull among them reads the area that the turns write.
     const std::array mixed{Work::kTwoShot, Work::kOneShot, Work::kStreamed, Work::kLossless};
     expectRight(rank, optionsWith(Kernel::kPushInTurns), mixed, repeats);
-    const std::array norms{Work::kShortNorm, Work::kPush, Work::kNorm};
+    const std::array norms{Work::kShortNorm, Work::kPush, Work::kNorm, Work::kExperts};
     expectRight(rank, optionsWith(Kernel::kPushTwoShot, size_t{1} << 17), norms, repeats);
   } else {
     all.push_back(Work::kRing);
@@ -90,18 +91,22 @@ TEST_P(Races, CountersMayWrap) {
 TEST_P(Races, CountersMayWrapJustAfterResuming) {
   run([](Rank& rank) {
     for (const int bits : {16, 32}) {
-      // The first two steps come before `resume`, and replace the zeros of set-up.
-      for (uint64_t early = 3; early <= 6; ++early) {
+      for (uint64_t early = 1; early <= 6; ++early) {
         hooks = {.stallAt = rank.index == 0 ? Point::kHeader : Point::kNone,
                  .dropped = Guard::kNone,
                  .stallMs = 5,
-                 .steps = (uint64_t{1} << bits) - early};
+                 .steps = (uint64_t{1} << bits) - CallHistory::kLength - early};
         Workload workload(rank, {.timeout = std::chrono::seconds(60)});
+        const auto expectRightSums = [&](int calls) {
+          for (int call = 0; call < calls; ++call) {
+            EXPECT_EQ(workload.run(Work::kPush), "") << early << " steps before 2^" << bits;
+          }
+        };
+        // These replace the zeros of set-up, as the steps before a real wrap do.
+        expectRightSums(CallHistory::kLength);
         workload.communicator().suspend();
         workload.communicator().resume();
-        for (int call = 0; call < 4; ++call) {
-          EXPECT_EQ(workload.run(Work::kPush), "") << early << " steps before 2^" << bits;
-        }
+        expectRightSums(4);
       }
     }
   });

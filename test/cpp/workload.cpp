@@ -19,15 +19,22 @@ constexpr std::array kShape{kRows, kColumns};
 template <class T>
 constexpr DType kDType = std::is_same_v<T, float> ? DType::kFloat32 : DType::kInt32;
 
+std::vector<uint16_t> inBFloat16(const std::vector<float>& values) {
+  std::vector<uint16_t> bits(values.size());
+  std::ranges::transform(values, bits.begin(),
+                         [](float value) { return narrow<BFloat16>(value).bits; });
+  return bits;
+}
+
 }  // namespace
 
 std::string_view name(Work work) {
-  constexpr std::array kNames{"Push",           "RollCall", "PushTwoShot",      "OneShot",
-                              "InPlaceOneShot", "TwoShot",  "InPlaceTwoShot",   "Streamed",
-                              "Staged",         "Lossless", "PushLookup",       "FlaggedLookup",
-                              "Bags",           "Norm",     "ShortNorm",        "Tiles",
-                              "SkinnyGemm",     "Sparse",   "ScatterAndGather", "PushMoves",
-                              "StreamedMoves",  "Ring"};
+  constexpr std::array kNames{
+      "Push",       "RollCall",       "PushTwoShot", "OneShot", "InPlaceOneShot",
+      "TwoShot",    "InPlaceTwoShot", "Streamed",    "Staged",  "Lossless",
+      "PushLookup", "FlaggedLookup",  "Bags",        "Norm",    "ShortNorm",
+      "Experts",    "Tiles",          "SkinnyGemm",  "Sparse",  "ScatterAndGather",
+      "PushMoves",  "StreamedMoves",  "Ring"};
   return kNames.at(static_cast<size_t>(work));
 }
 
@@ -89,13 +96,7 @@ std::string Workload::sumInAChain() {
 // identity.
 std::string Workload::multiplyInAChain() {
   static constexpr std::array kPart{kRows / 4, kColumns};
-  const auto bitsOf = [&](int begin, int end) {
-    std::vector<uint16_t> bits;
-    for (const float value : valuesOf<float>(begin, end)) {
-      bits.push_back(narrow<BFloat16>(value).bits);
-    }
-    return bits;
-  };
+  const auto bitsOf = [&](int begin, int end) { return inBFloat16(valuesOf<float>(begin, end)); };
   const auto matrixAt = [](const void* data, int64_t rows) {
     return Matrix{data, DType::kBFloat16, false, rows, kColumns, kColumns};
   };
@@ -175,6 +176,49 @@ std::string Workload::normalize(int64_t rows) {
       whole(plain_), {weight.get(), DType::kFloat32, std::span(shape).last(1)}, whole(normed),
       whole(output_), {.residual = whole(residual), .eps = 0});
   return compare(sums) + compare(normed, std::vector(kCount, 3.0F));
+}
+
+// An allreduce writes the routing just before the experts' kernel, which may have guessed it by
+// then. The residual makes all sums of the experts 4, and a second norm quantizes their total.
+std::string Workload::combineAndQuantize() {
+  static constexpr std::array<int64_t, 2> kTokens{4, kCount / 4};
+  static constexpr std::array<int64_t, 2> kChoices{4, 1};
+  const auto whole = [](const std::shared_ptr<void>& data) {
+    return TensorView{data.get(), DType::kBFloat16, kTokens};
+  };
+  std::vector<float> totals = valuesOf<float>(0, rank_.worldSize);
+  std::vector<int32_t> routing(4);
+  std::iota(routing.begin(), routing.end(), 0);
+  const auto rows = rank_.upload(routing);
+  std::ranges::rotate(routing, routing.begin() + (turn_ % 4));
+  std::ranges::rotate(totals, totals.begin() + (turn_ % 4 * kTokens[1]));
+  std::ranges::transform(totals, totals.begin(), [](float total) { return 4 - total; });
+  const auto part = rank_.upload(rank_.index == 0 ? routing : std::vector(4, 0));
+  const auto outputs = rank_.upload(inBFloat16(valuesOf<float>(rank_.index, rank_.index + 1)));
+  const auto weights = rank_.upload(std::vector(4, 1.0F));
+  const auto residual = rank_.upload(inBFloat16(totals));
+  const auto gains = rank_.upload(inBFloat16(std::vector(kTokens[1], 3.0F)));
+  const auto normed = rank_.allocate(kBytes);
+  const auto codes = rank_.allocate(kCount / 2);
+  const auto scales = rank_.allocate(kCount / 32);
+  const TensorView chosen{rows.get(), DType::kInt32, kChoices};
+  const TensorView gain{gains.get(), DType::kBFloat16, std::span(kTokens).last(1)};
+  communicator_->allreduce({part.get(), DType::kInt32, kChoices}, chosen);
+  communicator_->moeAllreduceRmsNorm(
+      {whole(outputs), chosen, {weights.get(), DType::kFloat32, kChoices}}, gain, whole(normed),
+      whole(output_), {.residual = whole(residual), .eps = 0});
+  communicator_->allreduceRmsNormQuant(
+      whole(output_), gain,
+      {.format = BlockFormat::kMxFp4,
+       .codes = {static_cast<uint8_t*>(codes.get()), kCount / 2},
+       .scales = {static_cast<uint8_t*>(scales.get()), kCount / 32}},
+      whole(plain_), {.eps = 1e-6});
+  const auto total = static_cast<float>(4 * rank_.worldSize);
+  // 3 is the code 6 times the scale 2^-1.
+  return compare(normed, inBFloat16(std::vector(kCount, 3.0F))) +
+         compare(plain_, inBFloat16(std::vector(kCount, total))) +
+         compare(codes, std::vector<uint8_t>(kCount / 2, 0x77)) +
+         compare(scales, std::vector<uint8_t>(kCount / 32, 126));
 }
 
 // On a GPU the third tile takes the place of the first.
@@ -303,6 +347,8 @@ std::string Workload::run(Work work) {
         return normalize(2);
       case Work::kShortNorm:
         return normalize(4);
+      case Work::kExperts:
+        return combineAndQuantize();
       case Work::kTiles:
         return multiply();
       case Work::kSkinnyGemm:

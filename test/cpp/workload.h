@@ -24,6 +24,7 @@ enum class Work : uint8_t {
   kBags,
   kNorm,
   kShortNorm,
+  kExperts,
   kTiles,
   kSkinnyGemm,
   kSparse,
@@ -41,7 +42,8 @@ inline constexpr std::array kAllWork{
     Work::kLossless,       Work::kPushLookup,     Work::kFlaggedLookup,
     Work::kBags,           Work::kNorm,           Work::kShortNorm,
     Work::kTiles,          Work::kSparse,         Work::kScatterAndGather,
-    Work::kPushMoves,      Work::kStreamedMoves,  Work::kSkinnyGemm};
+    Work::kPushMoves,      Work::kStreamedMoves,  Work::kSkinnyGemm,
+    Work::kExperts};
 
 std::string_view name(Work work);
 
@@ -66,6 +68,7 @@ class Workload {
   std::string sumInAChain();
   std::string sumWithoutLoss();
   std::string normalize(int64_t rows);
+  std::string combineAndQuantize();
   std::string multiply();
   std::string multiplyInAChain();
   std::string sumRows();

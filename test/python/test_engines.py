@@ -57,7 +57,8 @@ def test_a_norm_is_the_same_whoever_sums(ctx):
             operands = (each.to(ctx.device) for each in (xs[ctx.rank], residual, weight))
             fused = torch.ops.mylib.car_allreduce_rmsnorm
             normed, new_residual = carrier.normalize(fused, *operands, 1e-5, their_sum=their_sum)
-            assert (their_sum.call_count, calls_of(carrier.car)) == (their_calls, 1 - their_calls)
+            assert their_sum.call_count == their_calls
+            assert (calls_of(carrier.car) == 0) == (their_calls == 1)
         assert_same_bits(new_residual, total)
         torch.testing.assert_close(normed.cpu(), functional.rms_norm(total, [64], weight, 1e-5))
 

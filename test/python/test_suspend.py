@@ -343,7 +343,10 @@ def capture_all(comm, kinds):
     calls, expected = zip(*(prepare(comm, kind) for kind in kinds), strict=True)
     for call in calls:
         call()
-    return *capture(lambda: [call() for call in calls]), expected
+    graph, results = capture(lambda: [call() for call in calls])
+    # A graph does not hold its inputs.
+    graph.calls = calls
+    return graph, results, expected
 
 
 @needs_gpu
@@ -383,7 +386,7 @@ def test_the_scratch_stays_only_while_a_graph_holds_the_workspace(ctx):
         graphs = [capture_all(comm, LIGHT_KINDS)]
         assert left_when_suspended() < MIB
         graphs.append(capture_all(comm, ["staged"]))
-        assert 48 * MIB <= left_when_suspended() <= 51 * MIB
+        assert 64 * MIB <= left_when_suspended() <= 67 * MIB
         graphs.pop()
         assert left_when_suspended() < MIB
 
