@@ -100,8 +100,10 @@ class Maker:
             self._linear,
             self._linear_norm,
             self._parts,
+            self._experts,
+            self._quantized_norm,
         ]
-        return self._shared.choices(kinds, [20, 4, 3, 1, 4, 2, 2, 6])[0](name)
+        return self._shared.choices(kinds, [20, 4, 3, 1, 4, 2, 2, 6, 3, 2])[0](name)
 
     def allreduce(self, name: str, in_nccl: bool = False) -> Case:
         """NCCL's own allreduce is exact only for integers."""
@@ -183,19 +185,72 @@ class Maker:
     def _norm(self, name: str) -> Case:
         """The residual leaves each row with one magnitude, a power of two, so its norm is exact."""
         dtype, width = self._shared.choice(_FLOATS), 2 ** self._shared.randrange(15)
+        own, residual, signs, sums = self._rows_of_one_magnitude(width, dtype)
+        weight = self._values(width, dtype)
+        arguments = own, residual, weight, 0.0
+
+        def call() -> Tensor:
+            return _joined(public.car_allreduce_rmsnorm(*arguments, group_name=name))
+
+        label = f"norm of {len(own)} x {width} {dtype} in {name!r}"
+        return Case(label, call, _joined([signs * (weight + 0.0), sums]))
+
+    def _experts(self, name: str) -> Case:
+        """The routing is written just before the call. The norm is exact, as in `_norm`."""
+        pick = self._shared.choice
+        dtype, width = pick(2 * _FLOATS[:2] + _FLOATS), 2 ** self._shared.randrange(2, 14)
+        tokens, has_norm = self._size(_USUAL_LONGEST // 4 // width), pick([False, True, True])
+        choices = min(pick([1, 2, 8, 10]), max(256 // len(self._ranks), 1))
+        # Each rank has its own table of zeros and ones, so that all sums are exact.
+        tables = [self._whole(16 * width, 2).view(16, width) for _ in self._ranks]
+        rows = [self._whole(tokens * choices, 17).view(tokens, choices) - 1 for _ in self._ranks]
+        terms = [
+            t[chosen] * (chosen >= 0)[..., None] for t, chosen in zip(tables, rows, strict=True)
+        ]
+        total = torch.cat(terms, 1).sum(1)
+        signs = 2 * self._whole(tokens * width, 2).view(tokens, width) - 1
+        gains, residual = self._values(width, dtype), (4 * signs - total).to(dtype)
+        table, own = tables[self._rank].to(dtype), rows[self._rank].to(self._own.choice(_INTEGERS))
+        weights = torch.ones_like(own, dtype=torch.float32)
+
+        def call() -> Tensor:
+            experts = table, own + 0, weights, None
+            if not has_norm:
+                return _bytes_of(public.car_moe_allreduce(*experts, group_name=name))
+            norm = residual, gains, 0.0
+            return _joined(public.car_moe_allreduce_rmsnorm(*experts, *norm, group_name=name))
+
+        label = f"{choices} experts for {tokens} x {width} {dtype} in {name!r}"
+        normed = [signs * (gains + 0.0), (4 * signs).to(dtype)]
+        return Case(label, call, _joined(normed if has_norm else [total.to(dtype)]))
+
+    def _quantized_norm(self, name: str) -> Case:
+        """Its norm is 448 times a sign and a power of two, which the block's scale takes up."""
+        dtype, width = self._shared.choice(_FLOATS), 2 ** self._shared.randrange(7, 15)
+        format, block = self._shared.choice([("mxfp8", 32), ("fp8_ue8m0", 128)])
+        own, residual, signs, sums = self._rows_of_one_magnitude(width, dtype)
+        powers = self._whole(width // block, 7)
+        gains = (448 << powers).repeat_interleave(block).to(dtype)
+
+        def call() -> Tensor:
+            results = public.car_allreduce_rmsnorm_quant(
+                own, residual, gains, 0.0, format=format, group_name=name
+            )
+            return _joined(results[:3])
+
+        codes = (448 * signs).float().to(torch.float8_e4m3fn)
+        scales = (127 + powers).to(torch.uint8).repeat(len(own))
+        label = f"{format} norm of {len(own)} x {width} {dtype} in {name!r}"
+        return Case(label, call, _joined([codes, scales, sums]))
+
+    def _rows_of_one_magnitude(self, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """Returns this rank's input, the residual, and the signs and values of the sums."""
         rows = self._size(4 * _USUAL_LONGEST // width)
         below = max(128 // len(self._ranks), 2)
         inputs = [self._whole(rows * width, below).view(rows, width) for _ in self._ranks]
         signs = 2 * self._whole(rows * width, 2).view(rows, width) - 1
         sums = signs << self._whole(rows, 7)[:, None]
-        weight = self._values(width, dtype)
-        arguments = inputs[self._rank].to(dtype), (sums - sum(inputs)).to(dtype), weight, 0.0
-
-        def call() -> Tensor:
-            return _joined(public.car_allreduce_rmsnorm(*arguments, group_name=name))
-
-        label = f"norm of {rows} x {width} {dtype} in {name!r}"
-        return Case(label, call, _joined([signs * (weight + 0.0), sums.to(dtype)]))
+        return inputs[self._rank].to(dtype), (sums - sum(inputs)).to(dtype), signs, sums.to(dtype)
 
     def _linear(self, name: str) -> Case:
         """Of few shapes, since cuBLASLt keeps memory for each new one."""
