@@ -31,7 +31,7 @@ BENCHMARKS = {
     "tables.cpu": "CPU: quantized bags beside PyTorch's with gloo",
     "fusions.norm": "GPU: the allreduce with RMSNorm beside FlashInfer's and SGLang's",
     "fusions.quantized_norm": "GPU: the norm in FP4 and MX formats beside a compiled quantization",
-    "fusions.experts": "GPU: experts, allreduce and norm beside a compiled gather and fused norms",
+    "fusions.experts": "GPU: experts, allreduce and norm beside FlashInfer's and SGLang's",
     "fusions.linear": "GPU: car_linear beside torch.mm and an allreduce",
     "fusions.decode_step": "GPU: Llama 8B's layers on real ranks, beside cuBLAS and fused norms",
     "fusions.decode_mirror": "GPU: one rank's decode step at TP = 8, beside cuBLAS and fused norms",

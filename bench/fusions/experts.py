@@ -1,9 +1,9 @@
-"""Times car_moe_allreduce_rmsnorm beside a compiled gather that is followed by our fused norm, or
-by FlashInfer's or SGLang's: bfloat16, top 8, in CUDA graphs."""
+"""Times car_moe_allreduce_rmsnorm beside FlashInfer's and SGLang's fused kernels, and beside a
+compiled gather with their fused norms or ours after it: bfloat16, top 8, in CUDA graphs."""
 
 import argparse
-import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,20 +14,27 @@ import mylib
 from bench import common
 from bench.fusions.llama import EPS, noise
 from bench.peers import flashinfer_peer, sglang_peer
+from bench.peers.sglang_peer import SGLANG
 from mylib._bench import symmetric
 from mylib.testing import Context
 
 WIDTHS = [4096, 7168]
-TOKENS = [1, 8, 32, 64, 128, 512, 2048]
+FEW, MANY = [1, 8, 32, 64], [128, 512, 2048]
 CHOICES = 8
-OURS = ["mylib", "Unfused"]
+OURS, UNFUSED, FLASHINFER, GATHERED = "mylib", "Unfused", "FlashInfer", "Gather, peer's norm"
+SUM, UNFUSED_SUM = "No norm", "No norm, unfused"
+COLUMNS = [OURS, UNFUSED, FLASHINFER, SGLANG, GATHERED, SUM, UNFUSED_SUM]
+
+Call = Callable[[], Any]
 
 
 def gather(outputs: Tensor, rows: Tensor, weights: Tensor, shared: Tensor, result: Tensor) -> None:
-    result.copy_((weights[..., None] * outputs[rows]).sum(1) + shared)
+    """Written term by term, since a reduction with dynamic shapes compiles to a slower kernel."""
+    result.copy_(sum(weights[:, k, None] * outputs[rows[:, k]] for k in range(CHOICES)) + shared)
 
 
 def race(tokens: int, width: int, peer: Any, sglang: Any, compiled: Any) -> dict[str, float]:
+    """Returns the best time of each column, or infinity."""
     ops, name = torch.ops.mylib, {"group_name": "bench"}
     rows = torch.randperm(tokens * CHOICES, device="cuda").int().view(tokens, CHOICES)
     weights = noise(tokens, CHOICES).float().softmax(1)
@@ -37,28 +44,37 @@ def race(tokens: int, width: int, peer: Any, sglang: Any, compiled: Any) -> dict
     for tensor in (*experts, x):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
 
-    def after_gather(call: Callable[[], Any]) -> Any:
-        compiled(*experts, x)
-        return call()
+    def after_gather(call: Call) -> Call:
+        return lambda: (compiled(*experts, x), call())[1]
 
-    fused = functools.partial(ops.car_moe_allreduce_rmsnorm, *experts, *norm, **name)
-    norms = {"Unfused": functools.partial(ops.car_allreduce_rmsnorm, x, *norm, **name)}
-    expected, count = fused()[0].float(), common.calls_in_graph(CHOICES * x.nbytes)
-
-    def timer(form: str, call: Callable[[], Any], results: Any) -> Callable[[], float]:
+    sums: dict[str, Call] = {
+        SUM: lambda: ops.car_moe_allreduce(*experts, **name),
+        UNFUSED_SUM: after_gather(lambda: ops.car_allreduce(x, **name)),
+    }
+    calls: dict[tuple[str, str], Call] = {
+        (OURS, ""): lambda: ops.car_moe_allreduce_rmsnorm(*experts, *norm, **name),
+        (UNFUSED, ""): after_gather(lambda: ops.car_allreduce_rmsnorm(x, *norm, **name)),
+    }
+    for maker, library in [(FLASHINFER, peer), (SGLANG, sglang)][: 2 if sglang else 1]:
+        for form, call in library.experts(experts, *norm).items():
+            calls[maker, f"{maker}, {form}"] = call
+        for form, call in library.norms(x, *norm).items() if tokens in MANY else ():
+            calls[GATHERED, f"{maker}, {form}"] = after_gather(call)
+    expected, count = calls[UNFUSED, ""]()[0].float(), common.calls_in_graph(CHOICES * x.nbytes)
+    timers = {(column, ""): common.in_graph(call, count) for column, call in sums.items()}
+    for (column, form), call in calls.items():
+        may_hang, label = form.startswith(SGLANG), f"{form}, {tokens} x {width}"
+        if (results := sglang.result_of(label, call) if may_hang else call()) is None:
+            continue
         if not (results[0] - expected).norm() < 0.02 * expected.norm():
-            raise RuntimeError(f"{form} and mylib differ for {tokens} tokens of {width}")
-        return common.in_graph(functools.partial(after_gather, call), count)
-
-    timers = {"mylib": common.in_graph(fused, count)}
-    for form, call in (norms | peer.norms(x, *norm)).items():
-        timers[form] = timer(form, call, after_gather(call))
-    for settings, call in sglang.norms(x, *norm).items() if sglang else ():
-        form = f"SGLang, {settings}, {tokens} tokens"
-        if (results := sglang.result_of(form, call)) is not None:
-            timers[form] = sglang.guarded(form, timer(form, call, results))
-    times = common.race(timers)
-    return {form: times.pop(form) for form in OURS} | {"Peer": min(times.values())}
+            raise RuntimeError(f"{column} gave a wrong result: {label}")
+        timer = common.in_graph(call, count)
+        timers[column, form] = sglang.guarded(label, timer) if may_hang else timer
+    times = common.race(timers).items()
+    return {
+        column: min((time for key, time in times if key[0] == column), default=math.inf)
+        for column in COLUMNS
+    }
 
 
 def measure(context: Context, batches: list[int], with_sglang: bool) -> dict[str, Any]:
@@ -74,24 +90,37 @@ def measure(context: Context, batches: list[int], with_sglang: bool) -> dict[str
             for width, tokens in itertools.product(WIDTHS, batches)
         }
         comm.check()
-    return {"where": common.where(context), "times": times}
+    hung = sorted(sglang.hung) if sglang else []
+    return {"where": common.where(context), "times": times, "hung": hung}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_world_sizes(parser)
-    parser.add_argument("--tokens", type=int, nargs="+", choices=TOKENS, default=TOKENS)
+    parser.add_argument("--tokens", type=int, nargs="+", choices=FEW + MANY, default=FEW + MANY)
 
 
 def main(world_sizes: list[int], tokens: list[int]) -> None:
     common.require_gpu()
     flashinfer_peer.build()
-    with_sglang, table = sglang_peer.build(), []
+    with_sglang = sglang_peer.build()
+    points: dict[tuple[int, ...], dict[str, float]] = {}
     for world_size, result in common.run_at_each(
         world_sizes, measure, tokens, with_sglang, env=symmetric.ENVIRONMENT
     ):
-        table += [(world_size, *at, *times.values()) for at, times in result["times"].items()]
+        common.print_hung(result["hung"])
+        points |= {(world_size, *at): times for at, times in result["times"].items()}
     print("\nMicroseconds a call\n")
-    common.print_table(["W", "Hidden", "Tokens", *OURS, "Peer"], table)
-    if many := [peer / ours for _, _, batch, ours, _, peer in table if batch >= 128]:
-        common.print_speedup("128 to 2048 tokens", many, 1.3)
-    common.print_worst("Beside the unfused form", [row[4] / row[3] for row in table], 0.97)
+    common.print_table(
+        ["W", "Hidden", "Tokens", *COLUMNS], [(*at, *each.values()) for at, each in points.items()]
+    )
+    for sizes, target in [(FEW, 1.2), (MANY, 1.3)]:
+        ratios = [
+            min(times[FLASHINFER], times[SGLANG], times[GATHERED]) / times[OURS]
+            for at, times in points.items()
+            if at[2] in sizes
+        ]
+        if ratios := list(filter(math.isfinite, ratios)):
+            common.print_speedup(f"{sizes[0]} to {sizes[-1]} tokens", ratios, target)
+    for ours, unfused in [(OURS, UNFUSED), (SUM, UNFUSED_SUM)]:
+        ratios = [times[unfused] / times[ours] for times in points.values()]
+        common.print_worst(f"{ours}, beside its unfused form", ratios, 0.97)

@@ -1,10 +1,11 @@
-// A C entry point to FlashInfer's allreduce, alone or with residual and RMSNorm, and one to its
-// activation.
+// A C entry point to FlashInfer's allreduce, alone or with residual and RMSNorm, one to that of
+// its experts, and one to its activation.
 
 #include <array>
 
 #include <flashinfer/activation.cuh>
 #include <flashinfer/comm/trtllm_allreduce_fusion.cuh>
+#include <flashinfer/comm/trtllm_moe_allreduce_fusion.cuh>
 
 namespace {
 
@@ -74,4 +75,38 @@ extern "C" int allreduce(void** tensors, int rank, int worldSize, int rows, int 
     return launch<2>(parameters, inFloat32);
   }
   return worldSize == 4 ? launch<4>(parameters, inFloat32) : launch<8>(parameters, inFloat32);
+}
+
+/// `tensors` are the workspace, the experts' outputs, rows, weights and shared output, and then the
+/// residual, weight, normed and residual_out.
+extern "C" int experts(void** tensors, int rank, int worldSize, int tokens, int width, int choices,
+                       float eps, cudaStream_t stream) {
+  namespace moe = flashinfer::trtllm_moe_allreduce_fusion;
+  moe::MoeFinalizeAllReduceFusionParams<__nv_bfloat16> parameters{};
+  parameters.nranks = worldSize;
+  parameters.rank = rank;
+  parameters.size = tokens * width;
+  parameters.hidden_dim = width;
+  parameters.top_k = choices;
+  parameters.workspace = static_cast<void**>(tensors[0]);
+  parameters.allreduce_in = tensors[1];
+  parameters.expanded_idx_to_permuted_idx = static_cast<int32_t*>(tensors[2]);
+  parameters.expert_scale_factor = tensors[3];
+  parameters.shared_expert_output = tensors[4];
+  parameters.residual_in = tensors[5];
+  parameters.rms_gamma = tensors[6];
+  parameters.norm_out = tensors[7];
+  parameters.residual_out = tensors[8];
+  parameters.rms_eps = eps;
+  parameters.stream = stream;
+  const auto among = [&](auto ranks) {
+    return moe::moefinalize_allreduce_fusion_kernel_launcher<__nv_bfloat16, decltype(ranks)::value,
+                                                             true, true, false, float>(parameters,
+                                                                                       true);
+  };
+  if (worldSize == 2) {
+    return among(std::integral_constant<int, 2>{});
+  }
+  return worldSize == 4 ? among(std::integral_constant<int, 4>{})
+                        : among(std::integral_constant<int, 8>{});
 }

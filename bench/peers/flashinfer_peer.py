@@ -18,6 +18,7 @@ from mylib.testing import Context
 ONE_SHOT_BYTES = 64 * MIB
 # On an eighth of a GPU its one-shot has hung from 1 MiB on. From 256 KiB, two-shot is faster.
 CROWDED_ONE_SHOT_BYTES = 8 * 128 * KIB
+SHARED_EXPERT_TOKENS = 64
 
 Result = TypeVar("Result")
 
@@ -77,6 +78,30 @@ class FlashInfer:
         outputs = torch.empty_like(x), torch.empty_like(x)
         return self._variants(x, [None, residual, weight, *outputs], eps, outputs)
 
+    def experts(
+        self, experts: Sequence[Tensor], residual: Tensor, weight: Tensor, eps: float
+    ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
+        """`experts` are the tensors of car_moe_allreduce. There is only a one-shot."""
+        outputs = torch.empty_like(residual), torch.empty_like(residual)
+        entry, context = peer_build.EntryPoint("flashinfer_peer", "experts"), self._context
+
+        def call() -> tuple[Tensor, Tensor]:
+            tensors = [self._workspace, *experts, residual, weight, *outputs]
+            sizes = *residual.shape, experts[1].shape[1]
+            entry([t.data_ptr() for t in tensors], context.rank, context.world_size, *sizes, eps)
+            return outputs
+
+        # On a shared GPU, its clusters of 8 blocks may find no room, and it has no deadline.
+        is_small = context.world_size <= 2 and len(residual) <= SHARED_EXPERT_TOKENS
+        has_room = is_small or context.placement == "own-gpu"
+        return {"experts": call} if has_room and self._fits_one_shot(residual) else {}
+
+    def _fits_one_shot(self, x: Tensor) -> bool:
+        context = self._context
+        is_crowded = context.world_size >= 8 and context.placement != "own-gpu"
+        most = CROWDED_ONE_SHOT_BYTES if is_crowded else ONE_SHOT_BYTES
+        return x.nbytes * context.world_size <= most
+
     def _variants(
         self, x: Tensor, others: Sequence[Tensor | None], eps: float, result: Result
     ) -> dict[str, Callable[[], Result]]:
@@ -88,11 +113,7 @@ class FlashInfer:
             self._launch(pointers, context.rank, context.world_size, *x.shape, eps, *choices)
             return result
 
-        shots = {"two-shot": False}
-        is_crowded = context.world_size >= 8 and context.placement != "own-gpu"
-        most = CROWDED_ONE_SHOT_BYTES if is_crowded else ONE_SHOT_BYTES
-        if x.nbytes * context.world_size <= most:
-            shots["one-shot"] = True
+        shots = {"two-shot": False} | ({"one-shot": True} if self._fits_one_shot(x) else {})
         sums = {"bf16 sums": False, "fp32 sums": True}
         # On a shared GPU, admitting the next kernel before the wait for peers can deadlock.
         early = {"": False} | ({", early": True} if context.placement == "own-gpu" else {})

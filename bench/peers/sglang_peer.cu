@@ -1,6 +1,8 @@
 // C entry points to the kernels of SGLang 1.0.1's custom allreduce, on bfloat16. The kernels are
 // launched unchanged, with dependent launch, and the choice of kernel and grid is the caller's.
 
+#include <array>
+
 #include <distributed/custom_all_reduce.cuh>
 #include <distributed/custom_all_reduce_rmsnorm.cuh>
 #include <distributed/fused_all_reduce/push/residual_rms_norm.cuh>
@@ -61,13 +63,13 @@ auto pullKernel(bool twoShot) {
                  : sglang::all_reduce_1shot_pull_kernel<Access, Element, kRanks, true>;
 }
 
-template <uint32_t kRanks, uint32_t kNormWidth, uint32_t kCluster>
+template <uint32_t kRanks, uint32_t kNormWidth, uint32_t kCluster, class Input = rows::Load>
 auto rowKernel(bool twoShot) {
   using Norm = rows::ResidualRMSNorm<kNormWidth>;
   return twoShot ? rows::fused_all_reduce_2shot<kRanks, kNormWidth, kCluster, true, false, false, 0,
-                                                rows::Load, Norm>
+                                                Input, Norm>
                  : rows::fused_all_reduce_1shot<kRanks, kNormWidth, kCluster, true, false, false, 1,
-                                                rows::Load, Norm>;
+                                                Input, Norm>;
 }
 
 }  // namespace
@@ -153,5 +155,32 @@ extern "C" int normByRows(void** pointers, uint32_t rank, int worldSize, uint32_
     };
     return width == 4096 ? withWidth.template operator()<4096>()
                          : withWidth.template operator()<8192>();
+  });
+}
+
+/// The experts' sum of 8 rows with its norm, with a cluster of 1, 2 or 4 blocks for each token. The
+/// width is 4096 or 7168. `pointers` are the experts' outputs, rows, weights and shared output, the
+/// residual, the weight, both outputs, and those of `pushPlane`.
+extern "C" int experts(void** pointers, uint32_t rank, int worldSize, uint32_t tokens,
+                       uint32_t width, float eps, int slotBytes, bool twoShot, int cluster,
+                       cudaStream_t stream) {
+  const auto at = [&](int index) { return static_cast<Element*>(pointers[index]); };
+  return withRanks(worldSize, [&]<uint32_t kRanks>() {
+    const auto withWidth = [&]<uint32_t kWidth>() {
+      using Input = rows::FinalizeSum<kWidth, 8, float, rows::SharedExpertMode::ADD>;
+      const rows::PushParams<kRanks, Input, rows::ResidualRMSNorm<kWidth>> task{
+          {at(0), static_cast<int32_t*>(pointers[1]), static_cast<float*>(pointers[2]), at(3),
+           nullptr},
+          {at(6), at(4), at(7), at(5), eps},
+          pushPlane<kRanks>(pointers + 8, slotBytes),
+          rank};
+      const std::array kernels{rowKernel<kRanks, kWidth, 1, Input>(twoShot),
+                               rowKernel<kRanks, kWidth, 2, Input>(twoShot),
+                               rowKernel<kRanks, kWidth, 4, Input>(twoShot)};
+      return launch(kernels.at(cluster / 2), dim3(tokens, cluster), kWidth / kLanes / cluster,
+                    stream, task);
+    };
+    return width == 4096 ? withWidth.template operator()<4096>()
+                         : withWidth.template operator()<7168>();
   });
 }

@@ -5,7 +5,7 @@ import itertools
 import math
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -125,6 +125,24 @@ class Sglang:
                 name = f"{shots}-shot, {cluster} blocks a row"
                 forms[name] = self._bind("normByRows", *task, shots == 2, cluster)
         return forms
+
+    def experts(
+        self, experts: Sequence[Tensor], residual: Tensor, weight: Tensor, eps: float
+    ) -> dict[str, Callable[[], tuple[Tensor, Tensor]]]:
+        """`experts` are the tensors of car_moe_allreduce. The limits are those of `norms`."""
+        tokens, width = residual.shape
+        if 2 * residual.nbytes > PUSHED_BYTES or (self._is_shared and tokens > 2 * self._blocks):
+            return {}
+        outputs = torch.empty_like(residual), torch.empty_like(residual)
+        pointers = [*experts, residual, weight, *outputs, self._counter, *self._slots]
+        task = outputs, pointers, tokens, width, eps, self._slot_bytes(2 * residual.nbytes)
+        clusters = (2, 4) if self._is_shared and width > NORM_WIDTH else (1, 2, 4)
+        return {
+            f"{shots}-shot experts, {cluster} blocks a row": self._bind(
+                "experts", *task, shots == 2, cluster
+            )
+            for shots, cluster in itertools.product((1, 2), clusters)
+        }
 
     def guarded(self, name: str, measure: Callable[[], float]) -> Callable[[], float]:
         """Collective to call. Gives infinity in place of the time of a form that hangs."""
