@@ -25,8 +25,8 @@ def read(switch: str) -> Settings:
         raise ValueError(f"{switch}_CODEC must be one of {', '.join(CODECS)}, not {codec!r}")
     return Settings(
         codec=codec,
-        codec_min_bytes=_bytes(f"{switch}_CODEC_MIN_BYTES") or 0,
-        max_bytes=_bytes(f"{switch}_MAX_BYTES"),
+        codec_min_bytes=size(f"{switch}_CODEC_MIN_BYTES") or 0,
+        max_bytes=size(f"{switch}_MAX_BYTES"),
         fuse=flag(f"{switch}_FUSE", default=True),
     )
 
@@ -37,7 +37,7 @@ def flag(name: str, default: bool) -> bool:
     return text == "1" if text else default
 
 
-def _bytes(name: str) -> int | None:
+def size(name: str) -> int | None:
     if (text := os.environ.get(name, "")) and not text.isdecimal():
         raise ValueError(f"{name} must be a whole number of bytes, not {text!r}")
     return int(text) if text else None

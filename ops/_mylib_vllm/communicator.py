@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
+from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
+import mylib
+
 # A graph from vLLM's cache may call the operators, and nothing else would have registered them.
-from _mylib_vllm import operators  # noqa: F401
+from _mylib_vllm import operators, settings  # noqa: F401
 from _mylib_vllm.opening import carriers, open_group
 from _mylib_vllm.platform import VllmPlatform
 
@@ -28,6 +31,9 @@ class MylibCommunicator(VllmCommunicator):
         config = get_current_vllm_config_or_none()
         self._carrier = open_group(self.cpu_group, self.device, self.unique_name, config)
         self.car = None if self._carrier is None else self._carrier.car
+        self._pool: torch.cuda.MemPool | None = None
+        if self.car and self.device.type == "cuda" and self.unique_name.startswith("tp:"):
+            self._lend_pool_to_graphs(self.car)
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         # vLLM's operator promises the compiler a new tensor with the input's strides.
@@ -101,11 +107,22 @@ class MylibCommunicator(VllmCommunicator):
 
     def destroy(self) -> None:
         carriers.pop(self.unique_name, None)
+        if self._pool is not None:
+            type(current_platform)._global_graph_pool = self._pool = None
         try:
             if self._carrier is not None:
                 self._carrier.close()
         finally:
             super().destroy()
+
+    def _lend_pool_to_graphs(self, car: mylib.Communicator) -> None:
+        if not (size := settings.read().pool_bytes):
+            return
+        self._pool = car.memory_pool(size)
+        type(current_platform)._global_graph_pool = self._pool.id
+        # vLLM's custom allreduce would ask for IPC handles, which the pool's memory lacks.
+        if self.ca_comm is not None:
+            self.ca_comm.disabled = True
 
     def _suspend_ours(self) -> None:
         if self._carrier is not None:

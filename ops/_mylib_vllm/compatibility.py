@@ -45,6 +45,10 @@ _HOOKS = {
         "fused_add_rms_norm(x, x_residual, weight, epsilon, variance_size)",
         "rms_norm(x, weight, epsilon, variance_size)",
     ],
+    "model_executor.layers.fused_moe.runner.moe_runner": [
+        "_moe_forward(hidden_states, router_logits, shared_experts_input, input_ids, layer_name)",
+        "_moe_forward_shared(hidden_states, router_logits, shared_experts_input, input_ids)",
+    ],
     "model_executor.layers.linear": [
         "ColumnParallelLinear",
         "RowParallelLinear",
@@ -52,6 +56,7 @@ _HOOKS = {
     ],
     "platforms.__init__": ["builtin_platform_plugins"],
     "platforms.interface": [
+        "Platform._global_graph_pool",
         "Platform.apply_config_platform_defaults(vllm_config)",
         "Platform.check_and_update_config(vllm_config)",
         "Platform.get_device_communicator_cls()",

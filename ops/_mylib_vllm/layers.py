@@ -1,5 +1,5 @@
-"""Puts our operators into a loaded model: in its linear layers, and in the functions through which
-uncompiled models ask for an allreduce with its norm."""
+"""Puts our operators into a loaded model: in its linear layers and experts, and in the functions
+through which uncompiled models ask for an allreduce with its norm."""
 
 import functools
 import sys
@@ -14,7 +14,7 @@ from vllm.model_executor.layers.linear import (
     UnquantizedLinearMethod,
 )
 
-from _mylib_vllm import fusions, operators
+from _mylib_vllm import experts, fusions, operators
 
 
 class SmallBatchLinearMethod(UnquantizedLinearMethod):
@@ -30,6 +30,7 @@ def adapt(model: torch.nn.Module, config: Any) -> None:
             layer.quant_method = SmallBatchLinearMethod()
     if fusions.NORM in fusions.chosen(config):
         _replace_fused_functions()
+        experts.adapt(config)
 
 
 def _is_plain_linear(layer: Any) -> bool:

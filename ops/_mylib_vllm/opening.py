@@ -58,6 +58,8 @@ def _summary(name: str, carrier: Carrier, config: Any) -> str:
                 ours.append(_FUSED[fusion] + _limit_of(fusion, config))
             else:
                 theirs.append(f"{_FUSED[fusion]}, which mylib does not take {why or 'here'}")
+        if (size := settings.read().pool_bytes) and ON_CUDA:
+            ours.append(f"the memory of CUDA graphs, in a pool of {size} bytes")
         if config.parallel_config.is_moe_model and (why := why_not_experts(config)):
             theirs.append(f"the data- and expert-parallel groups, since {why}")
     theirs.append("sends, and groups that mylib does not name")

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import _moe_forward_shared
 
+from _mylib_vllm import experts
 from _mylib_vllm.fusions import SMALL_BATCH
 from _mylib_vllm.opening import carriers
 from mylib import _linear, _norm
@@ -21,6 +23,8 @@ _library = torch.library.Library("_mylib_vllm", "FRAGMENT")
 
 _NORM = "Tensor? residual, Tensor norm_weight, float eps"
 _OPTIONS = "float weight_offset, str group_name"
+# The type of a layer's name depends on the release of torch.
+_OF_EXPERTS = torch.library.infer_schema(_moe_forward_shared, mutates_args=())[1:].split(")")[0]
 
 
 def _normalize(fused: Any, *args: Any, group_name: str, **options: Any) -> tuple[Tensor, ...]:
@@ -40,6 +44,49 @@ def _rmsnorm_fp8(*args: Any, **options: Any) -> tuple[Tensor, ...]:
 def _fp8_shapes(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     *norm, scale = args
     return _norm._fp8_shapes(*norm, scale=scale, **options)  # type: ignore[misc]
+
+
+def _rmsnorm_nvfp4(*args: Any, **options: Any) -> tuple[Tensor, ...]:
+    *norm, scale = args
+    fused = public.car_allreduce_rmsnorm_quant.default
+    return _normalize(fused, *norm, global_scale=scale, format="nvfp4", **options)[:3]
+
+
+def _nvfp4_shapes(*args: Any, **options: Any) -> tuple[Tensor, ...]:
+    *norm, scale = args
+    return _norm._block_shapes(*norm, global_scale=scale, format="nvfp4", **options)[:3]
+
+
+def _experts_rmsnorm(
+    residual: Tensor | None,
+    norm_weight: Tensor,
+    eps: float,
+    input: Tensor,
+    *theirs: Any,
+    has_shared: bool,
+    routed_scale: float,
+    group_name: str,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    carrier, norm = carriers[group_name], (residual, norm_weight, eps)
+    layer = torch.ops.vllm.moe_forward_shared if has_shared else torch.ops.vllm.moe_forward
+    codec = carrier.codec_for_sum(len(input) * len(norm_weight), input.dtype)
+    with experts.deferring_sum(codec == "none") as deferred:
+        shared, routed = layer(input, *theirs) if has_shared else (None, layer(input, *theirs))
+        if terms := deferred():
+            fused = public.car_moe_allreduce_rmsnorm.default
+            return carrier.call(fused, *terms, shared, *norm, routed_scale=routed_scale, **options)
+    if shared is not None:
+        routed = shared.add(routed, alpha=routed_scale)
+    elif routed_scale != 1:
+        routed = routed * routed_scale
+    return _rmsnorm(routed, *norm, group_name=group_name, **options)
+
+
+def _experts_shapes(
+    residual: Tensor | None, norm_weight: Tensor, eps: float, input: Tensor, *theirs: Any, **_: Any
+) -> tuple[Tensor, ...]:
+    return _norm._shapes(input.new_empty(input.shape[0], norm_weight.shape[0]))
 
 
 def _is_small(input: Tensor) -> bool:
@@ -95,6 +142,18 @@ rmsnorm_fp8 = _define(
     "-> (Tensor, Tensor, Tensor)",
     _rmsnorm_fp8,
     _fp8_shapes,
+)
+rmsnorm_nvfp4 = _define(
+    f"allreduce_rmsnorm_nvfp4(Tensor input, {_NORM}, Tensor scale, *, str scale_layout, "
+    f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    _rmsnorm_nvfp4,
+    _nvfp4_shapes,
+)
+experts_rmsnorm = _define(
+    f"experts_rmsnorm({_NORM}, {_OF_EXPERTS}, *, bool has_shared, float routed_scale, {_OPTIONS}) "
+    "-> (Tensor, Tensor)",
+    _experts_rmsnorm,
+    _experts_shapes,
 )
 local_linear = _define(
     "local_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor",

@@ -1,5 +1,5 @@
-"""The compile pass that joins an allreduce with the norm after it, and with an FP8 quantization
-after that or the GEMM of a small batch before it.
+"""The compile pass that joins an allreduce with the norm after it, and with a quantization after
+that, or with the experts or the GEMM of a small batch before it.
 
 Ranks whose graphs differ still meet: a call that has taken in its GEMM matches one that has not.
 """
@@ -12,7 +12,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.distributed import get_tp_group
 
-from _mylib_vllm import fusions, operators, patterns
+from _mylib_vllm import experts, fusions, operators, patterns
 from _mylib_vllm.config import logger
 from _mylib_vllm.patterns import Norm
 from mylib.compiler._internals import add_call, surely_equal
@@ -62,14 +62,29 @@ def _fuse(norm: Norm, is_small: bool) -> Node:
     options = {"weight_offset": norm.weight_offset, "group_name": _group_of(norm)}
     results = [norm.normed, norm.residual_out]
     with graph.inserting_before(norm.call):
-        fp8 = patterns.fp8_after(norm)
+        fp8, fp4 = patterns.fp8_after(norm), patterns.nvfp4_after(norm)
+        is_private = len(part.users) == 1
         if fp8 and not escapes(norm.normed, list(filter(None, [fp8.codes, fp8.computed_scale]))):
             results = [fp8.codes, fp8.computed_scale, norm.residual_out]
             options |= {"block_size": fp8.block_size}
             terms = (_shaped(each, like=fp8.codes) for each in (part, norm.residual))
             operands = *terms, *rest, fp8.static_scale
             fused = add_call(graph, operators.rmsnorm_fp8, *operands, **options)
-        elif is_small and _is_product(product) and len(part.users) == 1:
+        elif fp4 and not escapes(norm.normed, [fp4.codes, fp4.scales]):
+            results = [fp4.codes, fp4.scales, norm.residual_out]
+            options |= {"scale_layout": "swizzled" if fp4.is_swizzled else "linear"}
+            terms = (_shaped(each, like=fp4.codes) for each in (part, norm.residual))
+            operands = *terms, *rest, fp4.global_scale
+            fused = add_call(graph, operators.rmsnorm_nvfp4, *operands, **options)
+        elif (
+            is_private
+            and experts.is_adapted()
+            and (layer := patterns.experts_before(product, norm))
+        ):
+            options |= {"has_shared": layer.has_shared, "routed_scale": layer.routed_scale}
+            operands = _shaped(norm.residual, like=product), *rest, *layer.arguments
+            fused = add_call(graph, operators.experts_rmsnorm, *operands, **options)
+        elif is_private and is_small and _is_product(product):
             input, weight = first(product), product.args[1]
             halves = patterns.gates_and_values(patterns.source_of(input))
             options |= {"activation": "none" if halves is None else "silu_mul"}
@@ -81,6 +96,8 @@ def _fuse(norm: Norm, is_small: bool) -> Node:
         for index, old in enumerate(results):
             if old is not None:
                 new = add_call(graph, operator.getitem, fused, index)
+                if value(new).dtype != value(old).dtype:
+                    new = add_call(graph, aten.view.dtype, new, value(old).dtype)
                 old.replace_all_uses_with(_shaped(new, like=old))
     return fused
 

@@ -25,6 +25,8 @@ from mylib.compiler._nodes import (
 )
 from mylib.compiler._patterns import Quantization
 
+_LAYER, _LAYER_WITH_SHARED = "vllm::moe_forward", "vllm::moe_forward_shared"
+_NVFP4_KERNEL = "_C::scaled_fp4_quant.out"
 _FP8 = torch.float8_e4m3fn
 # vLLM keeps a computed FP8 scale above this only to avoid 0 / 0, as our own least scale does.
 _LEAST_SCALE = 1 / (448 * 512)
@@ -43,6 +45,23 @@ class Norm:
     eps: float
     normed: Node
     residual_out: Node | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """A layer of experts, whose routed part is scaled and then added to any shared part."""
+
+    arguments: list[Any]
+    has_shared: bool
+    routed_scale: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Nvfp4:
+    codes: Node
+    scales: Node
+    global_scale: Node
+    is_swizzled: bool
 
 
 def norm_at(call: Node) -> Norm | None:
@@ -114,6 +133,54 @@ def fp8_after(norm: Norm) -> Quantization | None:
         and (fp8.computed_scale is None or _has_our_layout(fp8))
     )
     return fp8 if fits else None
+
+
+def nvfp4_after(norm: Norm) -> Nvfp4 | None:
+    """The one call of vLLM's kernel that quantizes the norm's result to NVFP4, without padding."""
+    views = [norm.normed, *filter(is_reshape, norm.normed.users)]
+    found = [user for view in views for user in view.users if _wraps(user, _NVFP4_KERNEL)]
+    if len(found) != 1:
+        return None
+    given: dict[str, Any] = found[0].kwargs
+    codes, scales, scale = _result(found[0], 1), _result(found[0], 2), given["input_scale"]
+    if codes is None or scales is None:
+        return None
+    fits = (
+        surely_equal(2 * value(codes).shape[-1], value(norm.normed).shape[-1])
+        and sizes_like(norm.call.graph, codes) is not None
+        and surely_equal(value(scale).numel(), 1)
+        and value(scale).dtype == torch.float32
+        and scale < norm.call
+    )
+    return Nvfp4(codes, scales, scale, given["is_sf_swizzled_layout"]) if fits else None
+
+
+def experts_before(part: Node, norm: Norm) -> Experts | None:
+    """The layer of experts that makes `part` and nothing else, if it can wait until the norm."""
+    terms: list[tuple[Any, Any]] = [*either_way(part)] if calls(part, aten.add) else [(part, None)]
+    for routed, shared in terms:
+        if not _is_private(routed) or not (shared is None or _is_private(shared)):
+            continue
+        scale = constant_of(routed, aten.mul)
+        routed = routed if scale is None else first(routed)
+        if not is_item(routed, int(shared is not None)) or not _is_private(routed):
+            continue
+        call = first(routed)
+        if shared is None and _wraps(call, _LAYER) and len(call.users) == 1:
+            given = dict(call.kwargs)
+        elif _is(call, _LAYER_WITH_SHARED) and is_item(shared, 0) and first(shared) is call:
+            given = arguments(call)
+        else:
+            continue
+        # vLLM may find a layer by counting the calls, so their order must stay.
+        between = (node for node in call.graph.nodes if call < node < norm.call)
+        if any(_wraps(node, _LAYER) or _is(node, _LAYER_WITH_SHARED) for node in between):
+            continue
+        schema = torch.ops.vllm.moe_forward_shared.default._schema
+        values: list[Any] = [given.get(each.name, each.default_value) for each in schema.arguments]
+        if value(values[0]).dim() == 2 and same_shape(routed, part):
+            return Experts(values, shared is not None, 1.0 if scale is None else scale)
+    return None
 
 
 def gates_and_values(product: Node) -> Node | None:

@@ -7,11 +7,13 @@ from _mylib_engines import settings
 SWITCH = "MYLIB_VLLM"
 FUSE = "MYLIB_VLLM_FUSE"
 LINEAR = "MYLIB_VLLM_LINEAR"
+POOL_BYTES = "MYLIB_VLLM_POOL_BYTES"
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings(settings.Settings):
     linear: bool
+    pool_bytes: int
 
 
 def asked_for() -> bool:
@@ -19,4 +21,8 @@ def asked_for() -> bool:
 
 
 def read() -> Settings:
-    return Settings(**vars(settings.read(SWITCH)), linear=settings.flag(LINEAR, default=False))
+    return Settings(
+        **vars(settings.read(SWITCH)),
+        linear=settings.flag(LINEAR, default=False),
+        pool_bytes=settings.size(POOL_BYTES) or 0,
+    )

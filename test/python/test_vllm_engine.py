@@ -10,7 +10,7 @@ import torch
 
 import vllm_cpu_engine
 from mylib.testing import placement
-from reference import calls_of
+from reference import calls_of, needs_gpu
 from vllm_ranks import PRIVATE, needs_vllm, save_model, save_random_weights
 
 pytestmark = needs_vllm
@@ -20,6 +20,7 @@ OFF = {"MYLIB_VLLM": "0"}
 PLAIN = {"MYLIB_VLLM": "1", "MYLIB_VLLM_FUSE": "0", "MYLIB_VLLM_LINEAR": "0"}
 FUSED = {"MYLIB_VLLM": "1", "MYLIB_VLLM_FUSE": "1", "MYLIB_VLLM_LINEAR": "1"}
 SIZES = {"num_attention_heads": 8, "moe_intermediate_size": 512}
+SIZES |= {"num_experts": 8, "num_experts_per_tok": 8}
 
 
 class Probe:
@@ -27,6 +28,13 @@ class Probe:
 
     def mylib_calls(self):
         return calls_of(self.group().device_communicator.car)
+
+    def tell_mylib(self, method):
+        getattr(self.group().device_communicator.car, method)()
+
+    def bytes_in_our_pool(self):
+        segments = self.group().device_communicator._pool.snapshot()
+        return sum(segment["total_size"] for segment in segments)
 
     def disagree(self):
         """On a GPU, this call fails without raising."""
@@ -60,6 +68,7 @@ def start_and_run(body, env, options):
 
     engine = vllm.LLM(
         attention_backend=None if placement(1) == "cpu" else "TRITON_ATTN",
+        distributed_executor_backend="mp",
         enable_prefix_caching=False,
         gpu_memory_utilization=0.1,
         kernel_config={"moe_backend": "auto" if placement(1) == "cpu" else "triton"},
@@ -93,9 +102,16 @@ def generate_around_sleep(engine):
     results = [generate(engine)]
     if engine.llm_engine.model_config.enable_sleep_mode:
         engine.sleep()
+        # vLLM does this itself only in newer releases, and only if it is asked to.
+        for method in ("suspend", "resume"):
+            engine.collective_rpc("tell_mylib", args=(method,))
         engine.wake_up()
         results.append(generate(engine))
     return results, engine.collective_rpc("mylib_calls")
+
+
+def generate_from_a_pool(engine):
+    return generate(engine), engine.collective_rpc("bytes_in_our_pool")
 
 
 def generate_after_a_failure(engine):
@@ -106,6 +122,14 @@ def generate_after_a_failure(engine):
     generate(engine)
     with pytest.raises(Exception, match=r"ranks disagree|EngineCore encountered an issue"):
         fail_and_generate()
+
+
+def assert_like_unsharded(whole, tokens, scores):
+    with torch.no_grad():
+        right = whole(torch.tensor([PROMPT + tokens[:-1]])).logits[0, -NEW_TOKENS:]
+    # The scores differ from the logits by a constant in each row.
+    error = torch.tensor(scores) - right
+    assert (error - error.mean(-1, keepdim=True)).norm() / right.norm() < 0.03
 
 
 def test_with_only_the_allreduce_replaced_the_tokens_are_vllms_own():
@@ -123,12 +147,17 @@ def test_the_logits_are_the_unsharded_models(size, kind, eager):
     results, calls = in_engine(generate_around_sleep, FUSED, folder, size, **options)
     assert calls == [calls[0]] * size
     assert calls[0] > 2 * whole.config.num_hidden_layers
-    for tokens, scores in results:
-        with torch.no_grad():
-            right = whole(torch.tensor([PROMPT + tokens[:-1]])).logits[0, -NEW_TOKENS:]
-        # The scores differ from the logits by a constant in each row.
-        error = torch.tensor(scores) - right
-        assert (error - error.mean(-1, keepdim=True)).norm() / right.norm() < 0.03
+    for result in results:
+        assert_like_unsharded(whole, *result)
+
+
+@needs_gpu
+def test_graphs_can_allocate_from_our_pool():
+    whole = save_random_weights(folder := save_model("Llama", SIZES))
+    env = FUSED | {"MYLIB_VLLM_POOL_BYTES": str(2**28)}
+    result, used = in_engine(generate_from_a_pool, env, folder)
+    assert min(used) > 0
+    assert_like_unsharded(whole, *result)
 
 
 def test_no_token_is_served_after_a_failed_call(capfd):

@@ -12,11 +12,13 @@ import torch
 from torch.nn import functional
 
 import reference
+import reference_blocks
 import vllm_without_gpu
 from reference import calls_of, inputs
 from vllm_ranks import engine_config, groups, on_two_ranks, own, save_random_weights, variables
 
 NORM, FP8, LINEAR = "allreduce_rmsnorm", "allreduce_rmsnorm_fp8", "linear_rmsnorm"
+EXPERTS, NVFP4 = "car_moe_allreduce_rmsnorm", "allreduce_rmsnorm_nvfp4"
 WIDTH = 256
 
 
@@ -50,18 +52,22 @@ def step(config, model, *args, **options):
 
 
 def load(config):
-    """vLLM's model, with attention and experts that need no engine around them."""
+    """vLLM's model, with attention that needs no engine around it."""
     from vllm.model_executor.model_loader import get_model
+    from vllm.v1.worker.workspace import init_workspace_manager
 
     from _mylib_vllm import layers
 
     model = get_model(vllm_config=config)
     layers.adapt(model, config)
+    init_workspace_manager(device := next(model.parameters()).device)
     for layer in config.compilation_config.static_forward_context.values():
         if hasattr(layer, "impl"):
             layer.impl.forward = vllm_without_gpu.attend
-        else:
-            layer._forward_impl = functools.partial(vllm_without_gpu.mix_experts, layer)
+        elif device.type == "cpu":
+            experts = layer.routed_experts.quant_method.moe_kernel.fused_experts
+            experts.apply = functools.partial(vllm_without_gpu.run_experts, experts)
+            layer.gate.forward = functools.partial(vllm_without_gpu.score_experts, layer.gate)
     return model
 
 
@@ -91,18 +97,28 @@ def model_config(kind="Llama", sizes=None, **options):
 DENSE = ["Llama", "Qwen3"]
 
 
-@on_two_ranks(cases=[*DENSE, "Qwen3Moe", "Gemma2"])
+@on_two_ranks(cases=[*DENSE, "Gemma2"])
 def test_each_allreduce_is_fused_with_its_norm(ctx, kind):
     # Gemma scales its embedding before the first norm.
     fused = {NORM: 4, "car_allreduce": 1} if kind == "Gemma2" else {NORM: 5, "car_allreduce": 0}
     assert_generates(ctx, model_config(kind), {40: fused, 1: fused})
 
 
+@on_two_ranks(cases=["Qwen3Moe", "Qwen2Moe"])
+def test_the_experts_outputs_are_added_up_in_the_allreduce(ctx, kind):
+    """Qwen2 has a shared expert too."""
+    sizes = {"shared_expert_intermediate_size": 128} if kind == "Qwen2Moe" else {}
+    fused = {EXPERTS: 2, NORM: 3, "car_allreduce": 0}
+    assert_generates(ctx, model_config(kind, sizes), {40: fused, 1: fused})
+    with variables(MYLIB_VLLM_MAX_BYTES=4 * WIDTH * 2):
+        assert_generates(ctx, model_config(kind, sizes), {5: {EXPERTS: 0}, 4: fused})
+
+
 @on_two_ranks(cases=["Qwen2", "Mixtral"])
 def test_models_from_transformers_are_fused_too(ctx, kind):
     """No other test has these models, since vLLM may leave their classes changed."""
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 4} if kind == "Mixtral" else {}
-    fused, config = {NORM: 5}, model_config(kind, sizes, model_impl="transformers")
+    fused, config = {"car_allreduce": 0}, model_config(kind, sizes, model_impl="transformers")
     assert_generates(ctx, config, {40: fused, 1: fused})
 
 
@@ -204,6 +220,43 @@ def test_each_kind_of_fp8(ctx, custom_op):
         blocks = codes.double().unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]
         right = normed(h, weight).clamp(*([-8.96, 8.96] if n == 0 else [-1e9, 1e9]))
         torch.testing.assert_close(blocks.flatten(-2), right, rtol=0.07, atol=1e-3)
+
+
+@on_two_ranks
+def test_nvfp4_in_both_layouts(ctx):
+    from vllm._custom_ops import scaled_fp4_quant
+    from vllm.compilation.decorators import support_torch_compile
+    from vllm.distributed import tensor_model_parallel_all_reduce
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    @support_torch_compile(dynamic_arg_dims={"x": 0, "residual": 0})
+    class Model(torch.nn.Module):
+        def __init__(self, *, vllm_config, prefix=""):
+            super().__init__()
+            self.norm = RMSNorm(WIDTH, dtype=torch.bfloat16)
+            self.scale = torch.tensor(64.0)
+
+        def forward(self, x, residual):
+            results = []
+            for n in range(2):
+                y, h = self.norm(tensor_model_parallel_all_reduce(x * (n + 1)), residual.clone())
+                results += [*scaled_fp4_quant(y, self.scale, is_sf_swizzled_layout=n == 1), h]
+            return results
+
+    xs, residual = inputs(ctx, (7, WIDTH), torch.bfloat16), reference.random((7, WIDTH)).bfloat16()
+    with running(ctx, config := engine_config()), ctx.device:
+        results, ran = step(
+            config, Model(vllm_config=config), own(ctx, xs), residual.to(ctx.device)
+        )
+    assert (ran[NVFP4], ran[NORM]) == (2, 0)
+    for n in range(2):
+        codes, scales, h = (each.cpu() for each in results[3 * n : 3 * n + 3])
+        reference.assert_same_bits(h, reference.reduce([x * (n + 1) for x in xs]) + residual)
+        y = normed(h, torch.ones(WIDTH)).bfloat16()
+        right = reference_blocks.quantize(y, "nvfp4", torch.tensor(64.0))
+        assert (codes != right[0]).float().mean() < 0.01
+        right_scales = reference_blocks.swizzled(right[1]) if n == 1 else right[1]
+        torch.testing.assert_close(scales.float(), right_scales.float(), rtol=2**-3, atol=0)
 
 
 @on_two_ranks(cases=["fused_allreduce_rms_norm", "fused_allreduce_gemma_rms_norm"])

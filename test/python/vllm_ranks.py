@@ -49,7 +49,7 @@ def _ranks(kind):
     if placement(2) != "own-gpu":
         env |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
     if placement(2) == "cpu":
-        env |= {"VLLM_DISABLE_PYNCCL": "1"}
+        env |= {"VLLM_DISABLE_PYNCCL": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1"}
     return until_exit.enter_context(Ranks(2, env=env, placement="cpu" if kind == "cpu" else None))
 
 

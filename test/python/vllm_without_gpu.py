@@ -14,6 +14,8 @@ from unittest import mock
 import torch
 from torch.nn import functional
 
+import reference_blocks
+
 
 def driver_stub():
     """The toolkit's stand-in for the driver, to which vLLM's kernels can be linked."""
@@ -121,6 +123,23 @@ def _embed(out, ids, weight, first, end, *_):
     out.copy_(weight[(ids - first) * is_own] * is_own[:, None])
 
 
+def _route(weights, chosen, _, logits, renormalize, *__):
+    best, indices = logits.float().softmax(-1).topk(weights.shape[1])
+    weights.copy_(best / best.sum(-1, keepdim=True) if renormalize else best)
+    chosen.copy_(indices)
+
+
+def _add_up(input, output, *_):
+    output.copy_(input.float().sum(1))
+
+
+def quantize_to_nvfp4(input, input_scale, is_sf_swizzled_layout, *, output, output_scale):
+    codes, scales = reference_blocks.quantize(input.cpu(), "nvfp4", input_scale.cpu())
+    scales = reference_blocks.swizzled(scales) if is_sf_swizzled_layout else scales
+    output.copy_(codes)
+    output_scale.copy_(scales.view(output_scale.dtype))
+
+
 def add_kernels():
     """Gives the CPU a form of those of vLLM's kernels that the tests' models call."""
     kernels = {
@@ -135,15 +154,19 @@ def add_kernels():
     for name, kernel in kernels.items():
         if hasattr(torch.ops._C, name):
             torch.library.impl(f"_C::{name}", "CPU", kernel)
+    torch.library.impl("_C::scaled_fp4_quant.out", "CPU", quantize_to_nvfp4)
+    torch.library.impl("_moe_C::topk_softmax", "CPU", _route)
+    torch.library.impl("_moe_C::moe_sum", "CPU", _add_up)
 
 
-def mix_experts(layer, hidden_states, *_):
-    """This rank's part of a layer of experts, in place of its runner's `_forward_impl`."""
-    tensors = {name.rpartition(".")[2]: each for name, each in layer.named_parameters()}
-    scores = (hidden_states.float() @ layer.gate.weight.float().T).softmax(-1)
-    weights, chosen = scores.topk(layer.moe_config.experts_per_token)
-    up, down = (tensors[name][chosen].float() for name in ("w13_weight", "w2_weight"))
+def score_experts(gate, hidden_states):
+    """In place of the `forward` of a router's linear layer."""
+    return functional.linear(hidden_states.float(), gate.weight.float()), None
+
+
+def run_experts(experts, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    """In place of `TritonExperts.apply`, which also ends by adding up the weighed outputs."""
+    up, down = w1[topk_ids].float(), w2[topk_ids].float()
     gates, values = torch.einsum("tkih,th->tki", up, hidden_states.float()).chunk(2, -1)
     outputs = torch.einsum("tkhi,tki->tkh", down, functional.silu(gates) * values)
-    mixed = torch.einsum("tkh,tk->th", outputs, weights / weights.sum(-1, keepdim=True))
-    return mixed.to(hidden_states.dtype)
+    experts.moe_sum((outputs * topk_weights[..., None]).to(output.dtype), output.fill_(torch.nan))
