@@ -7,6 +7,7 @@ one after another, and the one without the plug-in runs first and last, which sh
 import argparse
 import importlib.util
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -15,6 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -70,6 +72,26 @@ class Probe:
             else:
                 weight.data.copy_(torch.randn_like(weight, dtype=torch.float32) / 50)
 
+    def start_timing_graphs(self) -> None:
+        self._events: list[list[torch.cuda.Event]] = []
+        replay = torch.cuda.CUDAGraph.replay
+
+        def timed(graph: torch.cuda.CUDAGraph) -> None:
+            self._events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            self._events[-1][0].record()
+            replay(graph)
+            self._events[-1][1].record()
+
+        self._patch = mock.patch.object(torch.cuda.CUDAGraph, "replay", timed)
+        self._patch.start()
+
+    def stop_timing_graphs(self) -> list[float]:
+        """Returns the microseconds that each replay took on the GPU."""
+        self._patch.stop()
+        if self._events:
+            torch.cuda.synchronize()
+        return [1000 * start.elapsed_time(end) for start, end in self._events]
+
     def place(self) -> tuple[bool, str, str]:
         """Whether mylib carries the tensor-parallel group, and the name and identity of the GPU."""
         from vllm.distributed import get_tp_group
@@ -83,7 +105,7 @@ class Probe:
 
 
 def measure(setting: str, options: dict[str, Any], batches: list[int]) -> tuple[str, list[float]]:
-    """Returns the placement, and the tokens a second of each batch's decoding and of a prefill."""
+    """Returns the placement, and the result of `rates_of`."""
     os.environ.update(SETTINGS[setting])
     import vllm
 
@@ -102,6 +124,8 @@ def measure(setting: str, options: dict[str, Any], batches: list[int]) -> tuple[
 
 
 def rates_of(engine: Any, batches: list[int]) -> list[float]:
+    """Returns the tokens a second of each batch's decoding and of a prefill, and then those that
+    each batch's CUDA graph allows, which are NaN without graphs."""
     import vllm
 
     generator = torch.Generator().manual_seed(0)
@@ -117,11 +141,19 @@ def rates_of(engine: Any, batches: list[int]) -> list[float]:
         # The first round only warms up.
         return statistics.median([seconds(*work) for _ in range(ROUNDS + 1)][1:])
 
+    def rate_on_gpu(batch: int) -> float:
+        """Counts only the graph of a decode step, on the rank that was last to start it."""
+        engine.collective_rpc("start_timing_graphs")
+        seconds(batch, PROMPT, 1 + 2 * STEPS)
+        times = engine.collective_rpc("stop_timing_graphs")
+        steps = list(map(min, *times))[-STEPS:]
+        return batch * 1e6 / statistics.median(steps) if len(steps) == STEPS else math.nan
+
     rates = [
         batch * STEPS / (typical(batch, PROMPT, 1 + STEPS) - typical(batch, PROMPT, 1))
         for batch in batches
     ]
-    return [*rates, PREFILL / typical(1, PREFILL, 1)]
+    return [*rates, PREFILL / typical(1, PREFILL, 1), *map(rate_on_gpu, batches)]
 
 
 def race(options: dict[str, Any], batches: list[int]) -> dict[str, list[float]]:
@@ -134,9 +166,20 @@ def race(options: dict[str, Any], batches: list[int]) -> dict[str, list[float]]:
 
 
 def report(rates: dict[str, list[float]], batches: list[int], model: str) -> None:
-    works = [*(f"Decoding, batch {batch}" for batch in batches), f"Prefill of {PREFILL} tokens"]
-    print("\nTokens a second\n")
-    common.print_table(["Work", *rates], zip(works, *rates.values(), strict=True))
+    decoding = [f"Decoding, batch {batch}" for batch in batches]
+    works = [*decoding, f"Prefill of {PREFILL} tokens"]
+    for title, rows, part in [
+        ("Tokens a second", works, slice(len(works))),
+        ("Tokens a second of the GPU's time in a step's graph", decoding, slice(len(works), None)),
+    ]:
+        some = {setting: each[part] for setting, each in rates.items()}
+        if all(map(math.isfinite, some[OFF])):
+            print(f"\n{title}\n")
+            common.print_table(["Work", *some], zip(rows, *some.values(), strict=True))
+            compare(some, batches, model)
+
+
+def compare(rates: dict[str, list[float]], batches: list[int], model: str) -> None:
     theirs = list(map(max, rates[OFF], rates[OFF_AGAIN]))
     for setting in [each for each in rates if each not in (OFF, OFF_AGAIN)]:
         ratios = [ours / peer for ours, peer in zip(rates[setting], theirs, strict=True)]
