@@ -167,6 +167,14 @@ def test_a_row_out_of_range_spoils_its_token_and_raises_on_its_rank(ctx, width):
 
 
 @on_ranks(2)
+def test_a_late_choice_of_a_narrow_token_is_reported_too(ctx):
+    outputs = torch.ones(3, 64, dtype=torch.bfloat16, device=ctx.device)
+    rows = torch.tensor([[0] * 9 + [3]], device=ctx.device)
+    with pytest.raises(IndexError, match="rows has 3 at position 9"):
+        _ = moe_norm(outputs, rows, rows.float(), None, None, outputs[0], EPS), ctx.comm.check()
+
+
+@on_ranks(2)
 def test_bad_arguments_leave_it_usable(ctx):
     x, rows = torch.ones(4, 8, device=ctx.device), torch.zeros(4, 2, device=ctx.device).long()
     usual = {"expert_out": x, "rows": rows, "weights": x[:, :2], "shared": x}

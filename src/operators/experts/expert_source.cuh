@@ -23,7 +23,7 @@ class ExpertWarp {
   /// All lanes pass the same token. A warp that has no vector at all may pass any.
   __device__ __forceinline__ void guessAt(bool wanted, int64_t token, int64_t vectorInRow) {
     wanted_ = wanted;
-    isFirst_ = vectorInRow == laneInWarp();
+    isFirst_ = __shfl_sync(~0U, vectorInRow, 0) == 0;
     hasChoice_ = __any_sync(~0U, wanted) != 0 && laneInWarp() < experts_.choices;
     position_ = (token * experts_.choices) + laneInWarp();
     inRowZero_ = reinterpret_cast<const Vector*>(experts_.outputs) + vectorInRow;
