@@ -1,5 +1,6 @@
 """vLLM's device communicator, with the collectives that a carrier takes on our operators."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 import mylib
 
 # A graph from vLLM's cache may call the operators, and nothing else would have registered them.
-from _mylib_vllm import operators, settings  # noqa: F401
+from _mylib_vllm import operators  # noqa: F401
+from _mylib_vllm.config import pool_bytes
 from _mylib_vllm.opening import carriers, open_group
 from _mylib_vllm.platform import VllmPlatform
 
@@ -32,8 +34,9 @@ class MylibCommunicator(VllmCommunicator):
         self._carrier = open_group(self.cpu_group, self.device, self.unique_name, config)
         self.car = None if self._carrier is None else self._carrier.car
         self._pool: torch.cuda.MemPool | None = None
+        self._lent = contextlib.ExitStack()
         if self.car and self.device.type == "cuda" and self.unique_name.startswith("tp:"):
-            self._lend_pool_to_graphs(self.car)
+            self._lend_pool_to_graphs(self.car, pool_bytes(config))
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         # vLLM's operator promises the compiler a new tensor with the input's strides.
@@ -107,21 +110,23 @@ class MylibCommunicator(VllmCommunicator):
 
     def destroy(self) -> None:
         carriers.pop(self.unique_name, None)
-        if self._pool is not None:
-            type(current_platform)._global_graph_pool = self._pool = None
+        self._lent.close()
+        self._pool = None
         try:
             if self._carrier is not None:
                 self._carrier.close()
         finally:
             super().destroy()
 
-    def _lend_pool_to_graphs(self, car: mylib.Communicator) -> None:
-        if not (size := settings.read().pool_bytes):
+    def _lend_pool_to_graphs(self, car: mylib.Communicator, size: int) -> None:
+        if size == 0:
             return
         self._pool = car.memory_pool(size)
         type(current_platform)._global_graph_pool = self._pool.id
+        self._lent.callback(setattr, type(current_platform), "_global_graph_pool", None)
         # vLLM's custom allreduce would ask for IPC handles, which the pool's memory lacks.
         if self.ca_comm is not None:
+            self._lent.callback(setattr, self.ca_comm, "disabled", self.ca_comm.disabled)
             self.ca_comm.disabled = True
 
     def _suspend_ours(self) -> None:

@@ -90,6 +90,12 @@ def deadline(config: Any) -> timedelta:
     return timedelta(seconds=seconds or _SHARE_OF_STEP * envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
 
 
+def pool_bytes(config: Any) -> int:
+    """The size of our pool for vLLM's CUDA graphs, which is 0 if there are none."""
+    has_graphs = config is not None and bool(config.compilation_config.cudagraph_mode)
+    return settings.read().pool_bytes if has_graphs else 0
+
+
 def has_our_worker(parallel: Any) -> bool:
     return parallel.worker_cls in (_VLLM_WORKER, _OUR_WORKER)
 

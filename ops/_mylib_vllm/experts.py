@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from vllm.distributed import get_tp_group
+
+from _mylib_vllm import fusions
+from _mylib_vllm.config import logger
 
 # With these classes, nothing changes the sum between the experts and the operator's result. A
 # subclass might, so they are compared by name.
@@ -21,7 +26,8 @@ _METHODS = ("UnquantizedFusedMoEMethod", "Fp8MoEMethod")
 
 @dataclasses.dataclass
 class _State:
-    is_adapted: bool = False
+    routings: list[tuple[Tensor, Tensor]] = dataclasses.field(default_factory=list)
+    """Captured graphs read these, even after vLLM has replaced a layer's kernel."""
     is_deferring: bool = False
     terms: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -30,26 +36,26 @@ _state = _State()
 
 
 def adapt(config: Any) -> None:
-    """Adapts all layers of experts, or none."""
+    """Collective. Adapts all layers of experts on all ranks of the group, or none."""
     layers = config.compilation_config.static_forward_context.values()
-    runners = [layer for layer in layers if hasattr(layer, "routed_experts")]
-    kernels = [kernel for runner in runners if (kernel := _plain_kernel_of(runner))]
-    _state.is_adapted = 0 < len(kernels) == len(runners)
-    if not _state.is_adapted:
+    if not (runners := [layer for layer in layers if hasattr(layer, "routed_experts")]):
         return
+    kernels, group = list(map(_plain_kernel_of, runners)), get_tp_group()
+    are_plain = [False] * group.world_size
+    dist.all_gather_object(are_plain, None not in kernels, group=group.cpu_group)
+    if not all(are_plain):
+        logger.info_once("mylib leaves the sum of the experts' outputs to these kernels of vLLM's")
+        return
+    fusions.add(config, fusions.EXPERTS)
     choices = max(runner.moe_config.experts_per_token for runner in runners)
     count = choices * config.scheduler_config.max_num_batched_tokens
-    rows = torch.arange(count, dtype=torch.int32, device=runners[0].routed_experts.w2_weight.device)
+    rows = torch.arange(count, dtype=torch.int32, device=group.device)
     # The experts' GEMM has already applied the router's weights.
-    routing = rows, torch.ones_like(rows, dtype=torch.float32)
+    _state.routings.append((rows, torch.ones_like(rows, dtype=torch.float32)))
     for kernel in kernels:
         experts, finalizer = kernel.fused_experts, kernel.prepare_finalize
-        experts.moe_sum = functools.partial(_sum, experts.moe_sum, routing)
+        experts.moe_sum = functools.partial(_sum, experts.moe_sum, _state.routings[-1])
         finalizer.finalize = functools.partial(_finalize, finalizer.finalize)
-
-
-def is_adapted() -> bool:
-    return _state.is_adapted
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from vllm import envs
 
 from _mylib_vllm import settings
 
-NORM, LINEAR = "norm", "linear"
+NORM, LINEAR, EXPERTS = "norm", "linear", "experts"
 SMALL_BATCH = 32
 """The most tokens that our GEMM takes."""
 
@@ -42,6 +42,11 @@ def chosen(config: Any) -> list[str]:
     if config is None or not isinstance(config.additional_config, dict):
         return []
     return config.additional_config.get(_KEY, {}).get("fusions", [])
+
+
+def add(config: Any, name: str) -> None:
+    """For a fusion that only the loaded model allows. Nothing has been compiled by then."""
+    _record(config, [*chosen(config), name])
 
 
 def withdraw(config: Any) -> None:

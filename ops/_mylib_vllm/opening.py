@@ -10,7 +10,7 @@ from vllm.config import CompilationMode
 from _mylib_engines.carrier import Carrier, Request
 from _mylib_engines.opening import open_carrier
 from _mylib_vllm import fusions, settings
-from _mylib_vllm.config import deadline, has_our_worker, logger, why_not_experts
+from _mylib_vllm.config import deadline, has_our_worker, logger, pool_bytes, why_not_experts
 from _mylib_vllm.platform import ON_CUDA
 
 _FUSED = {fusions.NORM: "norms after allreduces", fusions.LINEAR: "linear layers of small batches"}
@@ -58,7 +58,7 @@ def _summary(name: str, carrier: Carrier, config: Any) -> str:
                 ours.append(_FUSED[fusion] + _limit_of(fusion, config))
             else:
                 theirs.append(f"{_FUSED[fusion]}, which mylib does not take {why or 'here'}")
-        if (size := settings.read().pool_bytes) and ON_CUDA:
+        if (size := pool_bytes(config)) and ON_CUDA:
             ours.append(f"the memory of CUDA graphs, in a pool of {size} bytes")
         if config.parallel_config.is_moe_model and (why := why_not_experts(config)):
             theirs.append(f"the data- and expert-parallel groups, since {why}")

@@ -2,6 +2,7 @@
 that, or with the experts or the GEMM of a small batch before it.
 
 Ranks whose graphs differ still meet: a call that has taken in its GEMM matches one that has not.
+One that has taken in its experts does not, so the ranks agree on that when they load the model.
 """
 
 import operator
@@ -12,7 +13,7 @@ from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.distributed import get_tp_group
 
-from _mylib_vllm import experts, fusions, operators, patterns
+from _mylib_vllm import fusions, operators, patterns
 from _mylib_vllm.config import logger
 from _mylib_vllm.patterns import Norm
 from mylib.compiler._internals import add_call, surely_equal
@@ -35,27 +36,30 @@ class MylibPassManager(PostGradPassManager):
             places = (
                 n + 1 for n, each in enumerate(self.passes) if type(each).__name__ in _EARLIER
             )
-            self.passes.insert(max(places, default=0), FusionPass())
+            self.passes.insert(max(places, default=0), FusionPass(config))
 
 
 class FusionPass(InductorPass):
+    def __init__(self, config: Any) -> None:
+        self._with_experts = fusions.EXPERTS in fusions.chosen(config)
+
     def __call__(self, graph: Graph) -> None:
         is_small = get_pass_context().compile_range.end <= fusions.SMALL_BATCH
         # Each norm is matched only when those before it are fused, since it reads their results.
         for node in list(graph.nodes):
             if (norm := patterns.norm_at(node)) and _group_of(norm) == get_tp_group().unique_name:
-                fused = _fuse(norm, is_small)
+                fused = _fuse(norm, is_small, self._with_experts)
                 logger.debug("mylib has fused %s into %s", norm.allreduce, fused.target)
 
     def uuid(self) -> str:
-        return f"mylib {fusions.digest_of_sources()}"
+        return f"mylib {fusions.digest_of_sources()} {self._with_experts}"
 
 
 def _group_of(norm: Norm) -> str:
     return patterns.arguments(norm.allreduce)["group_name"]
 
 
-def _fuse(norm: Norm, is_small: bool) -> Node:
+def _fuse(norm: Norm, is_small: bool, with_experts: bool) -> Node:
     """The new call takes the norm's place. vLLM's last passes remove what is then unused."""
     graph, part = norm.call.graph, first(norm.allreduce)
     product, rest = patterns.source_of(part), (norm.weight, norm.eps)
@@ -76,11 +80,7 @@ def _fuse(norm: Norm, is_small: bool) -> Node:
             terms = (_shaped(each, like=fp4.codes) for each in (part, norm.residual))
             operands = *terms, *rest, fp4.global_scale
             fused = add_call(graph, operators.rmsnorm_nvfp4, *operands, **options)
-        elif (
-            is_private
-            and experts.is_adapted()
-            and (layer := patterns.experts_before(product, norm))
-        ):
+        elif is_private and with_experts and (layer := patterns.experts_before(product, norm)):
             options |= {"has_shared": layer.has_shared, "routed_scale": layer.routed_scale}
             operands = _shaped(norm.residual, like=product), *rest, *layer.arguments
             fused = add_call(graph, operators.experts_rmsnorm, *operands, **options)

@@ -19,6 +19,7 @@ from vllm_ranks import engine_config, groups, on_two_ranks, own, save_random_wei
 
 NORM, FP8, LINEAR = "allreduce_rmsnorm", "allreduce_rmsnorm_fp8", "linear_rmsnorm"
 EXPERTS, NVFP4 = "car_moe_allreduce_rmsnorm", "allreduce_rmsnorm_nvfp4"
+ANY_NORM = "with experts or without"
 WIDTH = 256
 
 
@@ -81,6 +82,7 @@ def assert_generates(ctx, config, expected, tolerance=0.02):
             tokens = torch.arange(count, device=ctx.device)
             before = calls_of(car)
             hidden, ran = step(config, model, input_ids=tokens + 9, positions=tokens)
+            ran[ANY_NORM] = ran[NORM] + ran[EXPERTS]
             assert {name: ran[name] for name in operators} == operators, ran
             # The embedding and each layer's two halves are summed once, in each of two steps.
             assert "MAX_BYTES" in str(os.environ) or calls_of(car) - before == 2 * 5
@@ -118,7 +120,7 @@ def test_the_experts_outputs_are_added_up_in_the_allreduce(ctx, kind):
 def test_models_from_transformers_are_fused_too(ctx, kind):
     """No other test has these models, since vLLM may leave their classes changed."""
     sizes = {"num_local_experts": 4, "num_experts_per_tok": 4} if kind == "Mixtral" else {}
-    fused, config = {"car_allreduce": 0}, model_config(kind, sizes, model_impl="transformers")
+    fused, config = {ANY_NORM: 5}, model_config(kind, sizes, model_impl="transformers")
     assert_generates(ctx, config, {40: fused, 1: fused})
 
 
