@@ -166,7 +166,7 @@ void embeddingBags(StableIValue* stack) {
                           .outOfRange = Text(stack[10]),
                           .codec = Text(stack[11]),
                           .scatterWorldSize = unboxOptional(stack[12], unboxInteger)};
-  const Target target(Text(stack[13]), bags.indices);
+  const Target target(Text(stack[14]), bags.indices);
   std::vector<TableArguments> tables;
   target.prepare([&] {
     const size_t count = shards.size();
@@ -235,7 +235,7 @@ constexpr std::array<Definition, 4> kDefinitions{{
      "Tensor[] shards, Tensor indices, Tensor offsets, SymInt[] row_offsets, SymInt[] num_rows, "
      "Tensor? per_sample_weights=None, *, str mode=\"sum\", str[]? formats=None, "
      "int[]? embedding_dims=None, ScalarType? out_dtype=None, str out_of_range=\"error\", "
-     "str codec=\"none\", int? scatter_world_size=None",
+     "str codec=\"none\", int? scatter_world_size=None, bool sparse=False",
      "Tensor", kernel<embeddingBags>},
     {"sparse_allreduce",
      R"(Tensor indices, Tensor values, SymInt num_rows, *, str op="sum", str codec="none")",

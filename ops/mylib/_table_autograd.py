@@ -1,7 +1,8 @@
 """Gradients of the table operators."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,16 @@ from torch import Tensor
 
 from mylib import _autograd
 from mylib._native import public
-from mylib._table_gradients import Table, dense_gradients, is_capturing, sparse_gradients
+from mylib._table_gradients import Tables, dense_gradients, sparse_gradients
 from mylib._table_shapes import layout_of
+
+
+class Table(NamedTuple):
+    row_offset: int
+    num_rows: int
+    format: str = "dense"
+    padding_idx: int | None = None
+    mean: bool = False
 
 
 class Lookup(NamedTuple):
@@ -23,6 +32,13 @@ class Lookup(NamedTuple):
     one_loss: bool = False
     """Whether the ranks hold the same loss, and not one each."""
     sparse: bool = False
+
+
+def _runs_of(kinds: Sequence[object]) -> Iterator[slice]:
+    """Yields the places of neighbours that are equal."""
+    end = 0
+    for _, equal in itertools.groupby(kinds):
+        yield slice(end, end := end + len(list(equal)))
 
 
 class Differentiated(torch.autograd.Function):
@@ -64,27 +80,30 @@ class Differentiated(torch.autograd.Function):
         elif not lookup.include_last_offset:
             offsets = torch.cat([offsets, offsets.new_full((1,), indices.numel())])
 
-        batch = grad.shape[0]
-        parts = [grad] if lookup.dims is None else grad.split(list(lookup.dims), 1)
-        shard_grads, weights_grads = [], []
-        for number, (table, shard) in enumerate(zip(lookup.tables, shards, strict=True)):
-            starts = offsets[number * batch : (number + 1) * batch + 1]
-            arguments = (parts[number], shard, indices, starts, weights)
-            if lookup.sparse and for_shards[number]:
-                if is_capturing(grad):
-                    raise RuntimeError(
-                        "a sparse gradient cannot be captured in a CUDA graph, since its size "
-                        "depends on the indices; use sparse=False"
-                    )
-                rows, values, weights_grad = sparse_gradients(*arguments, table, for_weights)
-                shard_grad = torch.sparse_coo_tensor(
-                    rows[None], values.to(shard.dtype), shard.shape, check_invariants=False
-                )
+        batch, dims = grad.shape[0], lookup.dims or [grad.shape[1]]
+        columns = list(itertools.accumulate(dims, initial=0))
+        # The gradient of the weights reads each shard, and so takes the tables one by one.
+        kinds = [
+            number if for_weights else (dims[number], shard.dtype, for_shards[number])
+            for number, shard in enumerate(shards)
+        ]
+        shard_grads: list[Tensor | None] = []
+        weights_grads = []
+        for run in _runs_of(kinds):
+            if not (is_wanted := for_shards[run.start]) and not for_weights:
+                shard_grads += [None] * len(shards[run])
+                continue
+            row_offsets, num_rows, *others = zip(*lookup.tables[run], strict=True)
+            tables = Tables(list(row_offsets), list(num_rows), *(each[0] for each in others))
+            part = grad[:, columns[run.start] : columns[run.stop]]
+            starts = offsets[run.start * batch : run.stop * batch + 1]
+            arguments = part, shards[run], indices, starts, weights, for_weights
+            if lookup.sparse and is_wanted:
+                grads, weights_grad = sparse_gradients(*arguments, tables)
             else:
-                shard_grad, weights_grad = dense_gradients(
-                    *arguments, for_shards[number], for_weights, *table
-                )
-            shard_grads.append(shard_grad if for_shards[number] else None)
+                joined, weights_grad = dense_gradients(*arguments, is_wanted, *tables)
+                grads = joined.split([s.shape[0] for s in shards[run]]) if is_wanted else []
+            shard_grads += grads or [None]
             weights_grads.append(weights_grad)
 
         total = None
@@ -140,6 +159,7 @@ def _embedding_bags(
         options.get("group_name", ""),
         dims,
         scatter_world_size=options.get("scatter_world_size"),
+        sparse=options.get("sparse", False),
     )
     return lookup, indices, offsets, weights, *shards
 

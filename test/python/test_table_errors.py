@@ -42,7 +42,7 @@ def test_schemas():
         "SymInt[] row_offsets, SymInt[] num_rows, Tensor? per_sample_weights=None, *, "
         'str mode="sum", str[]? formats=None, int[]? embedding_dims=None, '
         'ScalarType? out_dtype=None, str out_of_range="error", str codec="none", '
-        f"int? scatter_world_size=None, {group}) -> Tensor",
+        f"int? scatter_world_size=None, bool sparse=False, {group}) -> Tensor",
         "mylib::car_sparse_allreduce(Tensor indices, Tensor values, SymInt num_rows, *, "
         f'str op="sum", str codec="none", {group}) -> (Tensor indices_out, Tensor values_out)',
     ]

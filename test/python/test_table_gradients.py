@@ -100,6 +100,36 @@ def test_many_tables_scattered(ctx, compiled):
         close(allreduce(ours.grad), theirs.grad)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@on_ranks(3)
+def test_neighbouring_tables_of_one_width_share_a_backward(ctx, mode, sparse):
+    """The fourth table is frozen, the last two are wider, and some shards are empty."""
+    rows, dims = [7, 1, 30, 5, 9, 2], [4, 4, 4, 4, 6, 6]
+    tables = leaves(*(make_table(*size, seed=size[0])[0] for size in zip(rows, dims, strict=True)))
+    shards, begins = zip(*(shard_of(ctx, table.detach()) for table in tables), strict=True)
+    own = [shard.clone().requires_grad_(number != 3) for number, shard in enumerate(shards)]
+    bags = [make_bags(5, count, seed=count) for count in rows]
+    grads = inputs(ctx, (5, sum(dims)))
+    parts = [pooled(table, *bag, mode=mode) for table, bag in zip(tables, bags, strict=True)]
+    torch.cat(parts, 1).backward(sum(grads))
+    result = embedding_bags(own, *join(bags), begins, rows, mode=mode, sparse=sparse)
+    result.backward(grads[ctx.rank])
+    assert own.pop(3).grad is None
+    for shard, table in zip(own, tables[:3] + tables[4:], strict=True):
+        assert shard.grad.is_sparse == sparse
+        close(shard.grad.to_dense(), shard_of(ctx, table.grad)[0])
+
+
+def test_the_operator_that_cached_backward_graphs_call():
+    grad, shard = torch.tensor([[1.0], [10.0]]), torch.ones(2, 1)
+    bags = torch.tensor([3, 0, 2, 3]), torch.tensor([0, 2, 4]), None
+    found, _ = torch.ops._mylib.bag_gradients(
+        grad, shard, *bags, True, False, 2, 4, "dense", None, False
+    )
+    assert found.tolist() == [[10], [11]]
+
+
 def tangle(shard, indices, begin, rank):
     """The ranks use different results."""
     rows = embedding(shard, indices, begin, 20)

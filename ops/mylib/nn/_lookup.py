@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from mylib._native import public
-from mylib._table_autograd import Differentiated, Lookup
-from mylib._table_gradients import Table
+from mylib._table_autograd import Differentiated, Lookup, Table
 
 
 def lookup(
