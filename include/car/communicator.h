@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "car/batches.h"
 #include "car/collectives.h"
 #include "car/errors.h"
 #include "car/experts.h"
@@ -128,6 +129,25 @@ class Communicator {
   void sparseAllreduce(const TensorView& indices, const TensorView& values, int64_t tableRows,
                        const SparseAllocator& allocate, const SparseOptions& options = {},
                        Stream stream = nullptr);
+
+  /// Collective. Sends this rank's bags to the owners of their tables' shards. If any rank has bad
+  /// lengths or indices, or an owner lacks room, all bags are empty and all ranks get
+  /// std::out_of_range: on the CPU from this call, and on a GPU from their next `check`.
+  void jaggedAllToAll(const JaggedInput& input, const ShardPlacement& placement,
+                      const ShardRows& rows, const JaggedOutput& output, Stream stream = nullptr);
+
+  /// Collective. `input` has the sums of this rank's shards side by side, for every sample of all
+  /// ranks. The dense `output` gets those of all features, for this rank's samples.
+  void pooledAllToAll(const TensorView& input, const ShardPlacement& placement,
+                      const ShardColumns& columns, const TensorView& output,
+                      const PooledOptions& options = {}, Stream stream = nullptr);
+
+  /// Collective. Pools the bags of a JaggedOutput in this rank's `shards`, whose place in their
+  /// tables is ignored, and exchanges the sums. Those of shards with the same columns are added.
+  void pooledLookup(std::span<const Shard> shards, const TensorView& indices,
+                    const TensorView& offsets, const ShardPlacement& placement,
+                    const ShardColumns& columns, const TensorView& output,
+                    const PooledLookupOptions& options = {}, Stream stream = nullptr);
 
   /// Collective. `residualOut` gets the sum plus any residual, and `normed` the RMSNorm of its
   /// rows. Both are dense, with the shape and dtype of `input`, and must not overlap `weight`, the

@@ -5,6 +5,7 @@ Importing registers the operators in `torch.ops.mylib`, and torch.distributed's 
 
 from mylib import (  # noqa: F401
     _autograd,
+    _batches,
     _codec,
     _compile,
     _experts,

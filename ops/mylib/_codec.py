@@ -9,12 +9,12 @@ from mylib import _native  # noqa: F401
 
 BLOCK_ELEMENTS = 32
 _BLOCK_BYTES = {"bf16": 64, "fp8": 34, "int8": 34, "int6": 26, "int4": 18, "fp16": 64}
-_CODECS = ("none", *_BLOCK_BYTES, "lossless")
+CODECS = ("none", *_BLOCK_BYTES, "lossless")
 
 
 def check_codec(codec: str) -> None:
-    if codec not in _CODECS:
-        raise ValueError(f"codec {codec!r} is not supported; use one of {list(_CODECS)}")
+    if codec not in CODECS:
+        raise ValueError(f"codec {codec!r} is not supported; use one of {list(CODECS)}")
 
 
 def check_lossy(codec: str) -> None:

@@ -12,7 +12,7 @@ from mylib._native import public
 Splits = Sequence[int] | None
 
 
-def _some_size(size: Any) -> Any:
+def some_size(size: Any) -> Any:
     """A negative one is refused at run time."""
     return max(size, 0) if isinstance(size, int) else size
 
@@ -20,7 +20,7 @@ def _some_size(size: Any) -> Any:
 def _resized(input: Tensor, dim: int, new_size: Callable[[int], Any]) -> Tensor:
     shape = list(input.shape)
     if -len(shape) <= dim < len(shape):
-        shape[dim] = _some_size(new_size(shape[dim]))
+        shape[dim] = some_size(new_size(shape[dim]))
     return input.new_empty(shape)
 
 
@@ -53,10 +53,10 @@ def _exchanged(input: Tensor, output_splits: Splits = None, *rest: Any, **option
 
 
 def _received(input: Tensor, dst: int, src: int, shape: Sequence[int], **options: Any) -> Tensor:
-    return input.new_empty([_some_size(size) for size in shape])
+    return input.new_empty([some_size(size) for size in shape])
 
 
-class _Adjoint(torch.autograd.Function):
+class Adjoint(torch.autograd.Function):
     """For a linear operator on one tensor: `back` makes its gradient from the output's."""
 
     @staticmethod
@@ -147,7 +147,7 @@ def _broadcast(tensor: Tensor, root: int, group_name: str = "") -> Tensor:
         )
         return _only_on(total, root, group_name)
 
-    return _Adjoint.apply(
+    return Adjoint.apply(
         lambda: _overwritten(public.car_broadcast_.default, tensor, root, group_name), back, tensor
     )
 
@@ -162,7 +162,7 @@ def _receive(output: Tensor, peer: int, group_name: str = "") -> Tensor:
 
 def _register(name: str, shapes: Callable[..., Tensor], back: Callable[..., Any]) -> None:
     _compile.register_collective(name, shapes)
-    _autograd.register(getattr(public, f"car_{name}").default, _Adjoint, back)
+    _autograd.register(getattr(public, f"car_{name}").default, Adjoint, back)
 
 
 _register("reducescatter", _scattered, _back_from_scatter)

@@ -1,6 +1,8 @@
 #include "car/communicator.h"
 
 #include "communicator/dispatcher.h"
+#include "operators/batches/jagged.h"
+#include "operators/batches/pooled.h"
 #include "operators/embedding/embedding.h"
 #include "operators/experts/experts.h"
 #include "operators/linear/linear.h"
@@ -100,6 +102,31 @@ void Communicator::allreduceRmsNormQuant(const TensorView& input, const TensorVi
                                          const NormOptions& options, Stream stream) {
   impl_->run("car::allreduceRmsNormQuant", stream,
              [&] { return checkedQuantizedNorm(input, weight, output, residualOut, options); });
+}
+
+void Communicator::jaggedAllToAll(const JaggedInput& input, const ShardPlacement& placement,
+                                  const ShardRows& rows, const JaggedOutput& output,
+                                  Stream stream) {
+  impl_->run("car::jaggedAllToAll", stream,
+             [&] { return checkedJagged(input, placement, rows, output, impl_->self()); });
+}
+
+void Communicator::pooledAllToAll(const TensorView& input, const ShardPlacement& placement,
+                                  const ShardColumns& columns, const TensorView& output,
+                                  const PooledOptions& options, Stream stream) {
+  impl_->run("car::pooledAllToAll", stream, [&] {
+    return checkedPooled(input, placement, columns, output, options, impl_->self());
+  });
+}
+
+void Communicator::pooledLookup(std::span<const Shard> shards, const TensorView& indices,
+                                const TensorView& offsets, const ShardPlacement& placement,
+                                const ShardColumns& columns, const TensorView& output,
+                                const PooledLookupOptions& options, Stream stream) {
+  impl_->run("car::pooledLookup", stream, [&] {
+    return checkedPooledLookup(shards, indices, offsets, placement, columns, output, options,
+                               impl_->self());
+  });
 }
 
 void Communicator::moeAllreduce(const Experts& experts, const TensorView& output, Stream stream) {

@@ -30,6 +30,9 @@ enum class Operator : uint8_t {
   kExpertsRmsNorm,
   kSuspend,
   kResume,
+  kJaggedAllToAll,
+  kPooledAllToAll,
+  kPooledLookup,
 };
 
 /// An error shows a DigestedSpec as `opening`, the count, some options, and what was `digested`.
@@ -55,6 +58,9 @@ inline constexpr auto kDigestedOperators = std::to_array<OperatorText>({
     {Operator::kAllGather, "allgather(whole size=", "shape, type, dim and splits"},
     {Operator::kAllToAll, "alltoall(size=", "shape and type"},
     {Operator::kUnevenAllToAll, "alltoall(with splits, row size=", "type"},
+    {Operator::kJaggedAllToAll, "jagged_alltoall(capacity=", "batch_sizes, placement and weights"},
+    {Operator::kPooledAllToAll, "pooled_alltoall(width=", "batch_sizes, placement and direction"},
+    {Operator::kPooledLookup, "pooled_lookup(width=", "batch_sizes, placement and modes"},
 });
 
 }  // namespace car

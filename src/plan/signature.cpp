@@ -37,7 +37,7 @@ constexpr Field kRank{kDigestShift + 8, kDigestBits - 8};
 
 // `put` drops the bits that do not fit, and two different calls would then look alike.
 static_assert(kCodec.holds(Codec::kLossless) && kCodec.shift + kCodec.bits <= kDigestShift);
-static_assert(kOperator.holds(Operator::kResume));
+static_assert(kOperator.holds(Operator::kPooledLookup));
 static_assert(kDType.holds(DType::kByte) && kOp.holds(ReduceOp::kMin) &&
               kAlgorithm.holds(Algorithm::kNccl));
 static_assert(kDigestShift + kDigestBits <= kCountBits, "a header has a tag beside each word");

@@ -1,10 +1,10 @@
 find_package(GTest REQUIRED)
 
-add_executable(car_tests allreduce_test.cpp codec_test.cpp experts_test.cpp failure_test.cpp
-                         format_test.cpp fusion_test.cpp linear_test.cpp lossless_test.cpp
-                         norm_test.cpp planner_test.cpp race_test.cpp rank.cpp setup_test.cpp
-                         skinny_tiling_test.cpp suspend_test.cpp tables_test.cpp topology_test.cpp
-                         workload.cpp)
+add_executable(car_tests allreduce_test.cpp batches_test.cpp codec_test.cpp experts_test.cpp
+                         failure_test.cpp format_test.cpp fusion_test.cpp linear_test.cpp
+                         lossless_test.cpp norm_test.cpp planner_test.cpp race_test.cpp rank.cpp
+                         setup_test.cpp skinny_tiling_test.cpp suspend_test.cpp tables_test.cpp
+                         topology_test.cpp workload.cpp)
 target_include_directories(car_tests PRIVATE ${PROJECT_SOURCE_DIR}/src
                                              ${PROJECT_SOURCE_DIR}/docs/examples)
 target_compile_definitions(car_tests PRIVATE CAR_HAS_CUDA=$<BOOL:${CAR_HAS_CUDA}>)

@@ -183,6 +183,22 @@ def _moved(comm, more, op, width, uneven=False, **options):
     return call, expected
 
 
+def _batches(comm, more, op):
+    """The last rank owns the first table, and so on. Each sample looks up row 1 of every table."""
+    ranks, batch, name = range(comm.world_size), 3 + more, {"group_name": comm.name}
+    placement = [batch] * len(ranks), list(reversed(ranks))
+    ones = torch.ones(batch * len(ranks), dtype=torch.int64, device=comm.device)
+    tables = [_whole(comm, [2, 8], rank).float() for rank in ranks]
+    if op == "jagged":
+        arguments = ones, ones, ones.float(), *placement, [2] * len(ranks), len(ones)
+        return lambda: ops.car_jagged_alltoall(*arguments, **name)[2], ones.float()
+    own, offsets = tables[comm.rank], torch.arange(len(ones) + 1, device=comm.device)
+    arguments = [own[ones]] if op == "alltoall" else [[own], ones, offsets]
+    operator = getattr(ops, f"car_pooled_{op}")
+    call = functools.partial(operator, *arguments, *placement, [8] * len(ranks), **name)
+    return call, torch.cat([table[1] for table in reversed(tables)]).repeat(batch, 1)
+
+
 KINDS = {
     "push": functools.partial(_sum, count=1000),
     "pull": functools.partial(_sum, count=1000, dtype=torch.int32),
@@ -220,6 +236,9 @@ KINDS = {
     "staged_scatter": functools.partial(_moved, op="reducescatter", width=12, codec="bf16"),
     "scatter_chunks": functools.partial(_moved, op="reducescatter", width=150_000),
     "uneven_alltoall": functools.partial(_moved, op="alltoall", width=1000, uneven=True),
+    "jagged": functools.partial(_batches, op="jagged"),
+    "pooled": functools.partial(_batches, op="alltoall"),
+    "pooled_lookup": functools.partial(_batches, op="lookup"),
 }
 
 

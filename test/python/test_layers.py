@@ -13,6 +13,7 @@ LAYERS = [
 ]
 # Any operator may be built from the allreduce. Its hierarchical route scatters and gathers.
 BUILT_FROM = {
+    "batches": ["embedding", "redistribute"],
     "experts": ["allreduce", "norm"],
     "allreduce": ["redistribute"],
     "linear": ["allreduce", "norm"],

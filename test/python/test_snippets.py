@@ -46,6 +46,10 @@ def run_snippets(ctx, folder):
     )
     rows = run("tables.md", table=table, indices=indices, rank=ctx.rank)["rows"]
     assert_close(rows, table[indices])
+    tables = table[:100], table[100:]
+    own = {"lengths": torch.ones_like(indices), "indices": indices // 2 + ctx.rank}
+    found = run("batches.md", **own, table=tables[ctx.rank])
+    assert_close(found["sums"], table[[1 + ctx.rank, 175 + ctx.rank]].view(1, 16))
     assert_close(run("collectives.md", x=x, world_size=ctx.world_size)["whole"], 2 * x)
 
     gate_up, down = x[:4] / 8, x[:2].T

@@ -26,7 +26,7 @@ def check_operators(context: Context, options: argparse.Namespace) -> Report:
     shape = context.world_size, 4 * context.world_size, _WIDTH
     # Whole numbers, whose sums are exact in any order.
     xs = torch.randint(-8, 9, shape, generator=generator).float().to(context.device)
-    for outcomes in (_sums, _sums_by_size, _lookups, _moves, _messages):
+    for outcomes in (_sums, _sums_by_size, _lookups, _batches, _moves, _messages):
         for name, result, expected, tolerance in outcomes(context, xs):
             context.comm.check()
             right = result.shape == expected.shape and torch.allclose(
@@ -113,6 +113,23 @@ def _lookups(context: Context, xs: Tensor) -> Outcomes:
     yield "car_embedding_bags", pooled, torch.cat(bags.chunk(2), 1), 0
     _, sums = public.car_sparse_allreduce(indices[: len(shard)], shard, rows)
     yield "car_sparse_allreduce", sums, xs.sum(0).flip(0), 0
+
+
+def _batches(context: Context, xs: Tensor) -> Outcomes:
+    """Each rank owns one table, and each bag has one index."""
+    ranks, rows = range(context.world_size), xs.shape[1]
+    chosen = (torch.arange(len(xs) * 3, device=xs.device) + context.rank) % rows
+    placement, dims = ([3] * len(xs), list(ranks)), [_WIDTH] * len(xs)
+    offsets, indices, _ = public.car_jagged_alltoall(
+        torch.ones_like(chosen), chosen, None, *placement, [rows] * len(xs), len(chosen)
+    )
+    own = [(3 * context.rank + sample + rank) % rows for rank in ranks for sample in range(3)]
+    yield "car_jagged_alltoall", indices, indices.new_tensor(own), 0
+    table = xs[context.rank]
+    sums = torch.cat([x[part] for x, part in zip(xs, chosen.split(3), strict=True)], 1)
+    yield "car_pooled_alltoall", public.car_pooled_alltoall(table[own], *placement, dims), sums, 0
+    looked_up = public.car_pooled_lookup([table], indices, offsets, *placement, dims)
+    yield "car_pooled_lookup", looked_up, sums, 0
 
 
 def _moves(context: Context, xs: Tensor) -> Outcomes:

@@ -97,6 +97,12 @@ void Embedding::runOnCpu(const CpuCall& on) const {
   }
 }
 
+void EmbeddingBags::poolOnCpu() const {
+  if (output.count > 0) {
+    CpuPooling(*this).pool(sumsInOutput());
+  }
+}
+
 void EmbeddingBags::runOnCpu(const CpuCall& on) const {
   agreeOnTilings(tables, on);
   CpuPooling pooling(*this);

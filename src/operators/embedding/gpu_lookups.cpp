@@ -28,6 +28,13 @@ TilingChecksum tilingChecksumOf(std::span<const Table> tables) {
   return {checksum.term & TilingChecksum::kMask, checksum.whole & TilingChecksum::kMask};
 }
 
+// Returns the elements as a dense array. If that takes a copy, `keep` owns it.
+Numbers numbersOf(const Elements& elements, const GpuCall& on, Borrowed& keep) {
+  CudaCompute compute(on.stream);
+  keep = flattened(elements.layout(), compute, on.memory);
+  return {keep.get(), elements.size(), elements.layout().dtype};
+}
+
 // The work that both lookups do around their own kernels.
 class GpuLookup {
  public:
@@ -41,13 +48,6 @@ class GpuLookup {
       }
       checkedTilings(tables, extents);
     }
-  }
-
-  // Returns the elements as a dense array. If that takes a copy, `keep` owns it.
-  Numbers numbersOf(const Elements& elements, Borrowed& keep) const {
-    CudaCompute compute(on_.stream);
-    keep = flattened(elements.layout(), compute, on_.memory);
-    return {keep.get(), elements.size(), elements.layout().dtype};
   }
 
   bool canFuse() const {
@@ -128,13 +128,29 @@ Borrowed addTables(BagTask& task, std::span<const Table> tables, const GpuCall& 
   return copy;
 }
 
+BagTask taskOf(const EmbeddingBags& call, const GpuCall& on, std::array<Borrowed, 4>& copies) {
+  const Bags& bags = call.bags;
+  BagTask task{};
+  task.indices = numbersOf(bags.indices, on, copies[0]);
+  task.offsets = numbersOf(bags.offsets, on, copies[1]);
+  task.weights = bags.weights ? numbersOf(*bags.weights, on, copies[2]) : Numbers{};
+  task.batch = bags.batch;
+  task.padding = bags.padding.value_or(-1);
+  task.mode = call.mode;
+  task.outOfRange = call.outOfRange;
+  task.dtype = call.output.dtype;
+  task.output = call.output.data;
+  copies[3] = addTables(task, call.tables, on);
+  return task;
+}
+
 }  // namespace
 
 void Embedding::queueOnGpu(const GpuCall& on) const {
   const GpuLookup lookup(on, {&table, 1}, output);
   Borrowed copy;
   EmbeddingTask task{table,
-                     lookup.numbersOf(indices, copy),
+                     numbersOf(indices, on, copy),
                      outOfRange,
                      output.data,
                      output.dtype,
@@ -174,20 +190,20 @@ void Embedding::queueOnGpu(const GpuCall& on) const {
   });
 }
 
+void EmbeddingBags::poolOnGpu(const GpuCall& on) const {
+  if (output.count > 0) {
+    std::array<Borrowed, 4> copies;
+    // Ranks have different indices here, so nothing reads their checksum.
+    const Borrowed checksum = on.memory.borrow(sizeof(IndexChecksum));
+    poolBags(on.group, taskOf(*this, on, copies), sumsInOutput(),
+             reinterpret_cast<IndexChecksum*>(checksum.get()), on.stream);
+  }
+}
+
 void EmbeddingBags::queueOnGpu(const GpuCall& on) const {
   const GpuLookup lookup(on, tables, output);
-  Borrowed copies[4];
-  BagTask task{};
-  task.indices = lookup.numbersOf(bags.indices, copies[0]);
-  task.offsets = lookup.numbersOf(bags.offsets, copies[1]);
-  task.weights = bags.weights ? lookup.numbersOf(*bags.weights, copies[2]) : Numbers{};
-  task.batch = bags.batch;
-  task.padding = bags.padding.value_or(-1);
-  task.mode = mode;
-  task.outOfRange = outOfRange;
-  task.dtype = output.dtype;
-  task.output = output.data;
-  copies[3] = addTables(task, tables, on);
+  std::array<Borrowed, 4> copies;
+  const BagTask task = taskOf(*this, on, copies);
   // Sums of float64 would not fit in the fused kernel's registers.
   if (lookup.canFuse() && sumType() == DType::kFloat32) {
     const int64_t step = BagChunk::limit(codec, scatter, on.group.worldSize);
