@@ -32,7 +32,7 @@ def test_the_drop_in_program(tmp_path):
     assert lines == [f"{part} is right" for part in ("DDP", "FSDP2", "Hugging Face", "The mesh")]
 
 
-@pytest.mark.parametrize("page", ["drop-in.md", "compiler.md"])
+@pytest.mark.parametrize("page", ["drop-in.md", "compiler.md", "torchrec.md"])
 def test_the_diffs_come_from_code_that_runs(page):
     sources = [*ROOT.glob("docs/examples/*.py"), *ROOT.glob("test/python/*.py")]
     run = {line.strip() for source in sources for line in source.read_text().splitlines()}
