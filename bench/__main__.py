@@ -28,6 +28,7 @@ BENCHMARKS = {
     "codecs.plot": "Draws docs/codecs.svg from the manual's figures",
     "tables.gpu": "GPU: sharded lookups and the sparse allreduce beside PyTorch's",
     "tables.bandwidth": "GPU: the bandwidth of quantized bags beside a copy's",
+    "tables.batches": "GPU or CPU: ranks' own batches beside the calls that TorchRec makes",
     "tables.cpu": "CPU: quantized bags beside PyTorch's with gloo",
     "fusions.norm": "GPU: the allreduce with RMSNorm beside FlashInfer's and SGLang's",
     "fusions.quantized_norm": "GPU: the norm in FP4 and MX formats beside a compiled quantization",
