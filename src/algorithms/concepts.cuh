@@ -40,14 +40,15 @@ concept PlainSource = requires(const S& source, const Group& group, const FusedT
 /// only for kernels in which a thread has one vector, and the whole warp calls each phase.
 template <class S>
 concept PhasedSource =
-    requires(S& source, const Group& group, const FusedTask& task, const typename S::Args& args) {
+    S::kIsPhased && (kIsLinter || requires(S& source, const Group& group, const FusedTask& task,
+                                           const typename S::Args& args) {
       S(group, task, args);
       // Gets the arguments of `loadIf` before `pdlWait`, so whatever it reads may be stale.
       source.guess(true, 0U);
       // Starts the loads, and waits for none.
       source.start();
       { source.finish() } -> std::same_as<Vector>;
-    };
+    });
 
 template <class S>
 concept Source = kIsLinter || PlainSource<S> || PhasedSource<S>;

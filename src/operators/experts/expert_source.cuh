@@ -24,7 +24,7 @@ class ExpertWarp {
   __device__ __forceinline__ void guessAt(bool wanted, int64_t token, int64_t vectorInRow) {
     wanted_ = wanted;
     isFirst_ = __shfl_sync(~0U, vectorInRow, 0) == 0;
-    hasChoice_ = __any_sync(~0U, wanted) != 0 && laneInWarp() < experts_.choices;
+    hasChoice_ = inAnyLane(wanted) && int64_t{laneInWarp()} < experts_.choices;
     position_ = (token * experts_.choices) + laneInWarp();
     inRowZero_ = reinterpret_cast<const Vector*>(experts_.outputs) + vectorInRow;
     inShared_ = reinterpret_cast<const Vector*>(experts_.shared) +
@@ -42,7 +42,7 @@ class ExpertWarp {
 
   __device__ __forceinline__ Vector finish() {
     Sums sums{};
-    if (__any_sync(~0U, lowerHalf_ != row_ || upperHalf_ != row_ >> 31) != 0) [[unlikely]] {
+    if (inAnyLane(lowerHalf_ != row_ || upperHalf_ != row_ >> 31)) [[unlikely]] {
       sums = startAgain();
     }
 #pragma unroll 1
@@ -67,6 +67,8 @@ class ExpertWarp {
 
   using Pack = Packed<T, kLanes>;
   using Sums = Packed<Accumulator<T>, kLanes>;
+
+  __device__ static bool inAnyLane(bool holds) { return __any_sync(~0U, holds ? 1 : 0) != 0; }
 
   __device__ const int32_t* lowerHalfOfRow() const {
     return static_cast<const int32_t*>(experts_.rows) + (position_ << int{experts_.areRowsWide});
@@ -104,7 +106,7 @@ class ExpertWarp {
     choose(row);
     loadTerms();
     loadWeight();
-    const uint32_t bad = __ballot_sync(~0U, row != row_);
+    const uint32_t bad = __ballot_sync(~0U, row != row_ ? 1 : 0);
     return bad == 0 ? Sums{}
                     : spoiled<Accumulator<T>, kLanes>(
                           group_, experts_, position_,
@@ -149,6 +151,8 @@ template <class T>
 class CombinedExperts : public ExpertWarp<T> {
  public:
   using Args = ExpertArgs;
+
+  static constexpr bool kIsPhased = true;
 
   __device__ CombinedExperts(const Group& group, const FusedTask& /*task*/, const Args& args)
       : ExpertWarp<T>(group, args.experts), args_(args) {}
