@@ -13,6 +13,9 @@ from mylib._native import public
 from mylib._table_gradients import Tables, dense_gradients, sparse_gradients
 from mylib._table_shapes import layout_of
 
+# The dense gradient of joined shards is summed in float32 first, beside their own gradients.
+_MOST_JOINED_ELEMENTS = 2**23
+
 
 class Table(NamedTuple):
     row_offset: int
@@ -34,11 +37,21 @@ class Lookup(NamedTuple):
     sparse: bool = False
 
 
-def _runs_of(kinds: Sequence[object]) -> Iterator[slice]:
-    """Yields the places of neighbours that are equal."""
-    end = 0
-    for _, equal in itertools.groupby(kinds):
-        yield slice(end, end := end + len(list(equal)))
+def _runs_of(kinds: Sequence[object], sizes: Sequence[int]) -> Iterator[slice]:
+    """Yields the places of neighbours of one kind, whose sizes stay within the limit together."""
+    first = 0
+    for end in range(1, len(kinds) + 1):
+        is_last = end == len(kinds) or kinds[end] != kinds[first]
+        if is_last or sum(sizes[first : end + 1]) > _MOST_JOINED_ELEMENTS:
+            yield slice(first, end)
+            first = end
+
+
+def _parted(joined: Tensor, shards: Sequence[Tensor]) -> list[Tensor]:
+    """Each shard's gradient has a storage of its own."""
+    if len(shards) == 1:
+        return [joined]
+    return torch.ops.aten.split_with_sizes_copy(joined, [shard.shape[0] for shard in shards])
 
 
 class Differentiated(torch.autograd.Function):
@@ -89,7 +102,7 @@ class Differentiated(torch.autograd.Function):
         ]
         shard_grads: list[Tensor | None] = []
         weights_grads = []
-        for run in _runs_of(kinds):
+        for run in _runs_of(kinds, [0 if lookup.sparse else shard.numel() for shard in shards]):
             if not (is_wanted := for_shards[run.start]) and not for_weights:
                 shard_grads += [None] * len(shards[run])
                 continue
@@ -102,7 +115,7 @@ class Differentiated(torch.autograd.Function):
                 grads, weights_grad = sparse_gradients(*arguments, tables)
             else:
                 joined, weights_grad = dense_gradients(*arguments, is_wanted, *tables)
-                grads = joined.split([s.shape[0] for s in shards[run]]) if is_wanted else []
+                grads = _parted(joined, shards[run]) if is_wanted else []
             shard_grads += grads or [None]
             weights_grads.append(weights_grad)
 

@@ -121,6 +121,21 @@ def test_neighbouring_tables_of_one_width_share_a_backward(ctx, mode, sparse):
         close(shard.grad.to_dense(), shard_of(ctx, table.grad)[0])
 
 
+@on_ranks(1)
+def test_a_backward_needs_little_memory_besides_the_gradients(ctx):
+    tables = [torch.zeros(2**15, 64, dtype=torch.bfloat16).requires_grad_() for _ in range(12)]
+    indices, offsets = torch.zeros(12, dtype=torch.int64), torch.arange(13)
+    result = embedding_bags(tables, indices, offsets, [0] * 12, [2**15] * 12)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        grads = torch.autograd.grad(result.sum(), tables)
+    largest = max(
+        max(e.self_cpu_memory_usage, e.self_device_memory_usage) for e in profile.events()
+    )
+    assert largest <= 48 * 2**20
+    assert all(grad.untyped_storage().nbytes() == grad.nbytes for grad in grads)
+    assert all(grad.sum() == 64 for grad in grads)
+
+
 def test_the_operator_that_cached_backward_graphs_call():
     grad, shard = torch.tensor([[1.0], [10.0]]), torch.ones(2, 1)
     bags = torch.tensor([3, 0, 2, 3]), torch.tensor([0, 2, 4]), None
