@@ -52,9 +52,10 @@ struct PlacementLists {
   Sizes features;
 };
 
-int64_t checkedSize(std::optional<int64_t> asked, int64_t size) {
+int64_t checkedSize(std::optional<int64_t> asked, int64_t size,
+                    const char* argument = "output_size") {
   if (asked.value_or(size) != size) {
-    throw std::invalid_argument("output_size is " + std::to_string(asked.value_or(0)) +
+    throw std::invalid_argument(std::string(argument) + " is " + std::to_string(asked.value_or(0)) +
                                 ", and this rank's is " + std::to_string(size));
   }
   return size;
@@ -79,7 +80,7 @@ void jaggedAllToAll(StableIValue* stack) {
       throw std::invalid_argument("capacity must be 0 or more, and less than 2^31 - 1");
     }
     const int64_t shards = std::ranges::count(lists.owners, target.communicator->rank());
-    const int64_t offsets = checkedSize(asked, (shards * lists.samples()) + 1);
+    const int64_t offsets = checkedSize(asked, (shards * lists.samples()) + 1, "num_offsets");
     return std::array{indices.empty({&offsets, 1}, indices.dtype()),
                       indices.empty({&capacity, 1}, indices.dtype()),
                       indices.empty(std::array{weights ? capacity : 0},
@@ -181,7 +182,7 @@ constexpr std::array<Definition, 3> kDefinitions{{
     {"jagged_alltoall",
      "Tensor lengths, Tensor indices, Tensor? weights, SymInt[] batch_sizes, int[] owners, "
      "SymInt[] num_rows, SymInt capacity, *, int[]? features=None, SymInt[]? row_offsets=None, "
-     "SymInt[]? row_counts=None, bool padded=False, SymInt? output_size=None",
+     "SymInt[]? row_counts=None, bool padded=False, SymInt? num_offsets=None",
      "(Tensor offsets, Tensor indices_out, Tensor weights_out)", kernel<jaggedAllToAll>},
     {"pooled_alltoall",
      "Tensor input, SymInt[] batch_sizes, int[] owners, int[] dims, *, int[]? features=None, "

@@ -1,6 +1,6 @@
 """Shapes and gradients of the exchanges between ranks' own batches and their tables' owners.
 
-A size that depends on the rank comes from `output_size`, or is left open, since a compiled graph
+A size that depends on the rank comes from an argument, or is left open, since a compiled graph
 may be cached and then run by another rank.
 """
 
@@ -17,8 +17,8 @@ from mylib._native import public
 Sizes = Sequence[int]
 
 
-def _own_size(options: dict[str, Any]) -> Any:
-    size = options.get("output_size")
+def _own_size(options: dict[str, Any], argument: str = "output_size") -> Any:
+    size = options.get(argument)
     return torch.library.get_ctx().new_dynamic_size() if size is None else some_size(size)
 
 
@@ -40,7 +40,7 @@ def _jagged_shapes(
 ) -> tuple[Tensor, Tensor, Tensor]:
     room = some_size(capacity)
     return (
-        indices.new_empty(_own_size(options)),
+        indices.new_empty(_own_size(options, "num_offsets")),
         indices.new_empty(room),
         indices.new_empty(0, dtype=torch.float32) if weights is None else weights.new_empty(room),
     )

@@ -73,6 +73,15 @@ Elements checkedIntegers(const TensorView& view, const char* argument, bool anyS
   return Elements(Layout(view, argument));
 }
 
+void checkWeights(const std::optional<TensorView>& weights, const TensorView& indices,
+                  const char* argument) {
+  if (weights &&
+      (!isFloating(weights->dtype) || !std::ranges::equal(weights->sizes, indices.sizes))) {
+    refuse(argument, " is ", name(weights->dtype), " ", shapeOf(weights->sizes),
+           "; it must be floating, with the shape of indices, ", shapeOf(indices.sizes));
+  }
+}
+
 void checkRank(int rank, const char* argument, Member self) {
   if (rank < 0 || rank >= self.worldSize) {
     refuse(argument, " must be a rank within the group, from 0 to ", self.worldSize - 1, ", not ",

@@ -25,6 +25,10 @@ void checkCodec(DType dtype, Codec codec);
 void checkReduction(DType dtype, ReduceOp op, Codec codec);
 Elements checkedIntegers(const TensorView& view, const char* argument, bool anyShape = false);
 
+/// Any weights must be floating, with one for each index.
+void checkWeights(const std::optional<TensorView>& weights, const TensorView& indices,
+                  const char* argument);
+
 struct Member {
   int rank;
   int worldSize;

@@ -247,7 +247,9 @@ def test_bad_arguments_leave_it_usable(ctx):
         (usual, {"batch_sizes": [2, -1]}, "batch_sizes has -1"),
         (usual, {"owners": [0, 2]}, "owners has 2"),
         (usual, {"features": [0]}, "features needs an entry"),
-        (usual, {"output_size": 9}, "output_size is 9"),
+        ([pooled, lookup], {"output_size": 9}, "output_size is 9"),
+        ([jagged], {"num_offsets": 9}, "num_offsets is 9"),
+        ([lookup], {"per_sample_weights": ones}, "per_sample_weights is int64"),
         ([jagged], {"capacity": -1}, "capacity"),
         ([jagged], {"lengths": ones[:3]}, "lengths has 3 entries"),
         ([jagged], {"indices": table[0]}, "indices"),
@@ -279,7 +281,7 @@ def serve(lengths, indices, table, batches):
     """Rank 1 owns the first table, and rank 0 the second."""
     placement, samples = (batches, [1, 0]), sum(batches)
     offsets, own, _ = jagged(
-        lengths, indices, None, *placement, [9, 9], 40, padded=True, output_size=samples + 1
+        lengths, indices, None, *placement, [9, 9], 40, padded=True, num_offsets=samples + 1
     )
     sums = lookup([table], own, offsets, *placement, [8, 8], output_size=batches[0])
     return pooled(sums, *placement, [8, 8], reverse=True, output_size=8), sums

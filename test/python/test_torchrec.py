@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from datetime import timedelta
 
 import pytest
 
@@ -86,6 +87,8 @@ def batch_of(ctx, step, size, weighted=False):
 
 def plan_for(ctx, kind, kernel, pooled):
     last = ctx.world_size - 1
+    if last == 0:
+        return [sharding_plan.table_wise(0, compute_kernel=kernel)] * 3
     table, column, row = (
         lambda rank: sharding_plan.table_wise(rank, compute_kernel=kernel),
         lambda *ranks: sharding_plan.column_wise(list(ranks), compute_kernel=kernel),
@@ -261,3 +264,27 @@ def test_torchrecs_own_codecs_keep_its_exchanges(ctx):
         sharders(grad_codec="int8", **codecs)
     with pytest.raises(ValueError, match="codec must be one of"):
         sharders(codec="zip")
+
+
+@on_ranks(1)
+def test_one_rank_keeps_the_gradient_of_the_weights(ctx):
+    def gradient_with(sharder):
+        batch = batch_of(ctx, 0, 4, weighted=True)
+        weights = batch.features.weights().requires_grad_()
+        losses_of(sharded(ctx, "table", sharder, weighted=True), [batch])
+        return weights.grad
+
+    ours, theirs = map(gradient_with, sharders())
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("backend", ["gloo", "car"])
+@on_ranks(2)
+def test_a_late_rank_is_named_at_the_groups_timeout(ctx, backend):
+    group = dist.new_group(backend=backend, timeout=timedelta(seconds=3))
+    model = sharded(ctx, "table", sharders()[0], group=group).module
+    if ctx.rank == 0:
+        with pytest.raises(RuntimeError, match="timed out"):
+            model(batch_of(ctx, 0, 4))
+    dist.barrier()
+    dist.destroy_process_group(group)

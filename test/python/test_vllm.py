@@ -82,7 +82,7 @@ def test_a_bad_value_is_named(monkeypatch, name, text):
 
 
 def test_every_codec_is_offered():
-    assert set(CODECS) == set(mylib._codec._CODECS)
+    assert set(CODECS) == set(mylib._codec.CODECS)
 
 
 @pytest.mark.parametrize("version", ["0.25.1", "0.37.0rc1", "1.26.0", "0.1.dev7+gabc", "dev"])

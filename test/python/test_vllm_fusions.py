@@ -68,7 +68,8 @@ def load(config):
         elif device.type == "cpu":
             experts = layer.routed_experts.quant_method.moe_kernel.fused_experts
             experts.apply = functools.partial(vllm_without_gpu.run_experts, experts)
-            layer.gate.forward = functools.partial(vllm_without_gpu.score_experts, layer.gate)
+            if layer.gate is not None:
+                layer.gate.forward = functools.partial(vllm_without_gpu.score_experts, layer.gate)
     return model
 
 

@@ -49,6 +49,9 @@ class _KeysToOwners(torch.nn.Module):
         self.keys_of = [slice(*pair) for pair in itertools.pairwise(ends)]
 
     def forward(self, features: KeyedJaggedTensor) -> Any:
+        # With one rank, TorchRec passes the weights on with their gradient.
+        if self.comm.world_size == 1:
+            return self._fallback(features)
         weights = features.weights_or_none()
         if features.variable_stride_per_key() or (weights is not None and weights.dim() > 1):
             warnings.warn(

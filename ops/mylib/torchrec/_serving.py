@@ -12,6 +12,7 @@ import torch.distributed as dist
 from mylib._codec import CODECS
 from mylib._communicator import Communicator, names
 from mylib._init import init
+from mylib._torch_distributed import timeout_of
 from mylib.torchrec._indices import input_dist_of, tables_of
 
 # Other kernels may take indices beyond their tables' rows.
@@ -68,8 +69,10 @@ def _obstacle(module: Any, sharding: Any, served: Mapping[str, object]) -> str:
     if sharding.qcomm_codecs_registry:
         return "it has TorchRec's own codecs"
     for table in (table for tables in tables_of(sharding) for table in tables):
-        if table.compute_kernel.value not in _KERNELS or table.use_virtual_table:
-            return f"table {table.name} is virtual, or has neither a dense nor a fused kernel"
+        if table.compute_kernel.value not in _KERNELS:
+            return f"table {table.name} has neither a dense nor a fused kernel"
+        if table.use_virtual_table or table.num_embeddings_post_pruning is not None:
+            return f"table {table.name} is virtual or pruned"
     return ""
 
 
@@ -81,4 +84,4 @@ def _communicator(group: dist.ProcessGroup, device: torch.device, role: str) -> 
             return found
         # A group that has been destroyed had the same name.
         found.close()
-    return init(group, device=device, name=name)
+    return init(group, device=device, name=name, timeout=timeout_of(group, device.type))

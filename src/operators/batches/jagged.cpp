@@ -42,12 +42,9 @@ Tensors checkedInput(const JaggedInput& input, int64_t features, int64_t batch) 
   if (std::max(tensors.bags.count, tensors.indices.count) > kMostCount) {
     refuse("lengths and indices may each have up to ", kMostCount, " entries");
   }
-  if (const auto& weights = input.weights) {
-    if (!isFloating(weights->dtype) || !std::ranges::equal(weights->sizes, input.indices.sizes)) {
-      refuse("weights is ", name(weights->dtype), " ", shapeOf(weights->sizes),
-             "; it must be floating, with the shape of indices, ", shapeOf(input.indices.sizes));
-    }
-    tensors.weights.emplace(*weights, "weights");
+  checkWeights(input.weights, input.indices, "weights");
+  if (input.weights) {
+    tensors.weights.emplace(*input.weights, "weights");
   }
   return tensors;
 }

@@ -183,7 +183,8 @@ struct WriteBags : Sender {
   }
 };
 
-/// A failed exchange leaves zeros in all messages, which then have only empty bags.
+/// A failed exchange leaves zeros in all messages, which then have only empty bags. Across hosts,
+/// ranks may disagree unnoticed, so no place that a message gives is used beyond the capacity.
 struct Owner : Ends {
   struct Bag {
     Message message;
@@ -238,23 +239,24 @@ struct MeasureBags : Owner {
     if (bag < bags && verdict->isBad == 0) {
       const Bag found = find(bag);
       const int32_t* sent = found.message.starts() + found.number;
-      starts[bag] = sent[1] - sent[0];
+      starts[bag] = std::clamp(int64_t{sent[1]} - sent[0], int64_t{0}, format.capacity);
     }
   }
 };
 
 struct ReadBags : Owner {
   CAR_INLINE void operator()(int64_t bag) const {
-    offsets.set(bag, starts[bag]);
+    offsets.set(bag, std::min(starts[bag], format.capacity));
     if (bag == bags || starts[bag] == starts[bag + 1]) {
       return;
     }
     const Bag found = find(bag);
     const int64_t shift = found.message.starts()[found.number] - starts[bag];
-    for (int64_t place = starts[bag]; place < starts[bag + 1]; ++place) {
-      indices.set(place, found.message.indices()[place + shift]);
+    for (int64_t place = starts[bag]; place < std::min(starts[bag + 1], format.capacity); ++place) {
+      const int64_t source = std::clamp(place + shift, int64_t{0}, format.capacity - 1);
+      indices.set(place, found.message.indices()[source]);
       if (format.weightBytes > 0) {
-        weights.copy(place, found.message.weights(), place + shift);
+        weights.copy(place, found.message.weights(), source);
       }
     }
   }

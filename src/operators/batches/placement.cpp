@@ -46,7 +46,7 @@ Owners::Owners(const ShardPlacement& placement)
     refuse("features needs an entry for each of the ", shards(), " owners");
   }
   featureCount = features.empty() ? 0 : std::ranges::max(features) + 1;
-  std::ranges::stable_sort(byOwner, {}, [&](int64_t shard) { return owners[shard]; });
+  std::ranges::sort(byOwner, {}, [&](int64_t shard) { return std::pair(owners[shard], shard); });
   Sizes owned(batches.size());
   for (const int64_t owner : owners) {
     ++owned[owner];
@@ -124,7 +124,8 @@ Columns::Columns(const Owners& owners, const ShardColumns& given) {
     }
   }
   firstColumns = startsOf(widths, "dims");
-  std::ranges::stable_sort(shards, {}, &Shard::inResult);
+  std::ranges::sort(shards, {},
+                    [](const Shard& each) { return std::pair(each.inResult, each.inPacked); });
 }
 
 void Columns::addTo(Digest& digest) const {

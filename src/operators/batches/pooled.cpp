@@ -139,6 +139,8 @@ PooledLookup checkedPooledLookup(std::span<const Shard> shards, const TensorView
                           .digest = digest.value()};
   const PooledExchange pooled(owners, Columns(owners, columns), self.rank, spec, DType::kFloat32,
                               false);
+  checkedIntegers(indices, "indices");
+  checkWeights(options.weights, indices, "per_sample_weights");
   std::optional<Layout> lengths;
   if (options.lengths) {
     lengths = checkedIntegers(*options.lengths, "lengths").layout();
@@ -173,7 +175,9 @@ void PooledLookup::runOnCpu(const CpuCall& on) const {
     try {
       bagsInto(sums, on.topology).poolOnCpu();
     } catch (const std::out_of_range& error) {
-      problem = error.what();
+      // This operator lacks the remedy that follows a bad index.
+      const std::string_view text = error.what();
+      problem = concat("on rank ", on.rank, ", ", text.substr(0, text.find("; out_of_range")));
       std::fill_n(static_cast<float*>(sums.data), sums.sizes[0] * sums.sizes[1],
                   std::numeric_limits<float>::quiet_NaN());
     }

@@ -72,12 +72,8 @@ std::optional<Elements> checkedWeights(const TensorView& indices, const BagOptio
   if (options.mode != BagMode::kSum) {
     refuse("per_sample_weights is for mode 'sum', not '", name(options.mode), "'");
   }
-  const TensorView& weights = *options.weights;
-  if (!isFloating(weights.dtype) || !std::ranges::equal(weights.sizes, indices.sizes)) {
-    refuse("per_sample_weights is ", name(weights.dtype), " ", shapeOf(weights.sizes),
-           "; it must be floating, with the shape of indices, ", shapeOf(indices.sizes));
-  }
-  return Elements(Layout(weights, "per_sample_weights"));
+  checkWeights(options.weights, indices, "per_sample_weights");
+  return Elements(Layout(*options.weights, "per_sample_weights"));
 }
 
 std::optional<int64_t> checkedPadding(std::optional<int64_t> index, std::span<const Table> tables) {

@@ -29,9 +29,10 @@ TilingChecksum tilingChecksumOf(std::span<const Table> tables) {
 }
 
 // Returns the elements as a dense array. If that takes a copy, `keep` owns it.
-Numbers numbersOf(const Elements& elements, const GpuCall& on, Borrowed& keep) {
-  CudaCompute compute(on.stream);
-  keep = flattened(elements.layout(), compute, on.memory);
+Numbers numbersOf(const Elements& elements, const MemoryAccess& memory, Stream stream,
+                  Borrowed& keep) {
+  CudaCompute compute(stream);
+  keep = flattened(elements.layout(), compute, memory);
   return {keep.get(), elements.size(), elements.layout().dtype};
 }
 
@@ -109,7 +110,8 @@ class GpuPooling final : public Pooling {
 };
 
 // Returns the GPU's copy of the tables, if they are too many for the task itself.
-Borrowed addTables(BagTask& task, std::span<const Table> tables, const GpuCall& on) {
+Borrowed addTables(BagTask& task, std::span<const Table> tables, const MemoryAccess& memory,
+                   Stream stream) {
   std::vector<PooledTable> pooled;
   for (const Table& table : tables) {
     pooled.push_back(PooledTable::of(table, task.width, task.units));
@@ -121,26 +123,27 @@ Borrowed addTables(BagTask& task, std::span<const Table> tables, const GpuCall& 
     std::ranges::copy(pooled, task.tables.at);
     return nullptr;
   }
-  Borrowed copy = on.memory.borrow(pooled.size() * sizeof(PooledTable));
+  Borrowed copy = memory.borrow(pooled.size() * sizeof(PooledTable));
   auto* onGpu = reinterpret_cast<PooledTable*>(copy.get());
-  uploadTables(pooled.data(), task.tableCount, onGpu, on.stream);
+  uploadTables(pooled.data(), task.tableCount, onGpu, stream);
   task.manyTables = onGpu;
   return copy;
 }
 
-BagTask taskOf(const EmbeddingBags& call, const GpuCall& on, std::array<Borrowed, 4>& copies) {
+BagTask taskOf(const EmbeddingBags& call, const MemoryAccess& memory, Stream stream,
+               std::array<Borrowed, 4>& copies) {
   const Bags& bags = call.bags;
   BagTask task{};
-  task.indices = numbersOf(bags.indices, on, copies[0]);
-  task.offsets = numbersOf(bags.offsets, on, copies[1]);
-  task.weights = bags.weights ? numbersOf(*bags.weights, on, copies[2]) : Numbers{};
+  task.indices = numbersOf(bags.indices, memory, stream, copies[0]);
+  task.offsets = numbersOf(bags.offsets, memory, stream, copies[1]);
+  task.weights = bags.weights ? numbersOf(*bags.weights, memory, stream, copies[2]) : Numbers{};
   task.batch = bags.batch;
   task.padding = bags.padding.value_or(-1);
   task.mode = call.mode;
   task.outOfRange = call.outOfRange;
   task.dtype = call.output.dtype;
   task.output = call.output.data;
-  copies[3] = addTables(task, call.tables, on);
+  copies[3] = addTables(task, call.tables, memory, stream);
   return task;
 }
 
@@ -150,7 +153,7 @@ void Embedding::queueOnGpu(const GpuCall& on) const {
   const GpuLookup lookup(on, {&table, 1}, output);
   Borrowed copy;
   EmbeddingTask task{table,
-                     numbersOf(indices, on, copy),
+                     numbersOf(indices, on.memory, on.stream, copy),
                      outOfRange,
                      output.data,
                      output.dtype,
@@ -192,10 +195,11 @@ void Embedding::queueOnGpu(const GpuCall& on) const {
 
 void EmbeddingBags::poolOnGpu(const GpuCall& on) const {
   if (output.count > 0) {
+    const MemoryAccess memory = beforeSending(on.memory);
     std::array<Borrowed, 4> copies;
     // Ranks have different indices here, so nothing reads their checksum.
-    const Borrowed checksum = on.memory.borrow(sizeof(IndexChecksum));
-    poolBags(on.group, taskOf(*this, on, copies), sumsInOutput(),
+    const Borrowed checksum = memory.borrow(sizeof(IndexChecksum));
+    poolBags(on.group, taskOf(*this, memory, on.stream, copies), sumsInOutput(),
              reinterpret_cast<IndexChecksum*>(checksum.get()), on.stream);
   }
 }
@@ -203,7 +207,7 @@ void EmbeddingBags::poolOnGpu(const GpuCall& on) const {
 void EmbeddingBags::queueOnGpu(const GpuCall& on) const {
   const GpuLookup lookup(on, tables, output);
   std::array<Borrowed, 4> copies;
-  const BagTask task = taskOf(*this, on, copies);
+  const BagTask task = taskOf(*this, on.memory, on.stream, copies);
   // Sums of float64 would not fit in the fused kernel's registers.
   if (lookup.canFuse() && sumType() == DType::kFloat32) {
     const int64_t step = BagChunk::limit(codec, scatter, on.group.worldSize);
