@@ -269,7 +269,8 @@ def test_torchrecs_own_codecs_keep_its_exchanges(ctx):
 @on_ranks(1)
 def test_one_rank_keeps_the_gradient_of_the_weights(ctx):
     def gradient_with(sharder):
-        batch = batch_of(ctx, 0, 4, weighted=True)
+        # TorchRec would lose it itself, if it had to put the keys into the tables' order.
+        batch = Batch(batch_of(ctx, 0, 4, weighted=True).features.permute([0, 3, 1, 2]))
         weights = batch.features.weights().requires_grad_()
         losses_of(sharded(ctx, "table", sharder, weighted=True), [batch])
         return weights.grad
