@@ -59,6 +59,13 @@ std::vector<Item> unboxList(StableIValue boxed) {
   return items;
 }
 
+using Sizes = std::vector<int64_t>;
+
+/// Returns an `int[]?` argument, which is empty for None.
+inline Sizes unboxSizes(StableIValue boxed) {
+  return unboxOptional(boxed, unboxList<int64_t>).value_or(Sizes{});
+}
+
 /// Returns a `ScalarType?` argument as one of torch's dtype codes.
 inline std::optional<int32_t> unboxDType(StableIValue boxed) {
   return unboxOptional(boxed, [](StableIValue inner) { return static_cast<int32_t>(inner); });

@@ -12,12 +12,6 @@
 namespace mylib {
 namespace {
 
-using Sizes = std::vector<int64_t>;
-
-Sizes unboxSizes(StableIValue boxed) {
-  return unboxOptional(boxed, unboxList<int64_t>).value_or(Sizes{});
-}
-
 // The library refuses bad lists later, so for those these methods may return any size.
 struct PlacementLists {
   PlacementLists(StableIValue batchSizes, StableIValue shardOwners, StableIValue shardFeatures)

@@ -14,12 +14,7 @@
 namespace mylib {
 namespace {
 
-using Sizes = std::vector<int64_t>;
 using std::to_string;
-
-Sizes unboxSplits(StableIValue boxed) {
-  return unboxOptional(boxed, unboxList<int64_t>).value_or(Sizes{});
-}
 
 // The rank is clamped, so that one beyond the range of an int is not taken for another rank.
 int unboxRank(StableIValue boxed) {
@@ -75,7 +70,7 @@ StableIValue filled(const Target& target, const Tensor& input, const Allocate& a
 
 void reduceScatter(StableIValue* stack) {
   const Tensor input(stack[0]);
-  const Sizes splits = unboxSplits(stack[3]);
+  const Sizes splits = unboxSizes(stack[3]);
   const Text op(stack[4]);
   const Text codec(stack[5]);
   const auto asked = unboxOptional(stack[6], unboxInteger);
@@ -104,7 +99,7 @@ void reduceScatter(StableIValue* stack) {
 
 void allGather(StableIValue* stack) {
   const Tensor input(stack[0]);
-  const Sizes splits = unboxSplits(stack[3]);
+  const Sizes splits = unboxSizes(stack[3]);
   const Text codec(stack[4]);
   const Target target(Text(stack[5]), input);
   car::AllGatherOptions options;
@@ -124,8 +119,8 @@ void allGather(StableIValue* stack) {
 
 void allToAll(StableIValue* stack) {
   const Tensor input(stack[0]);
-  const Sizes received = unboxSplits(stack[1]);
-  const Sizes sent = unboxSplits(stack[2]);
+  const Sizes received = unboxSizes(stack[1]);
+  const Sizes sent = unboxSizes(stack[2]);
   const Text codec(stack[3]);
   const Target target(Text(stack[4]), input);
   car::AllToAllOptions options;
