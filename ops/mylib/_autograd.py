@@ -47,7 +47,11 @@ def register(op: Any, function: Any, describe: Callable[..., tuple[Any, ...]]) -
 
 def register_without_gradient(packet: Any) -> None:
     message = f"{packet.__name__} has no gradient; call it under torch.no_grad()"
-    register(packet.default, WithoutGradient, lambda *args, **options: (message, *args))
+
+    def describe(*args: Any, **options: Any) -> tuple[Any, ...]:
+        return message, *_torch_private.tensors_in(args)
+
+    register(packet.default, WithoutGradient, describe)
 
 
 def register_in_place(op: Any, out_of_place: Callable[..., Tensor]) -> None:

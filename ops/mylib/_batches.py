@@ -90,12 +90,4 @@ _compile.register_collective("pooled_alltoall", _pooled_shape)
 _compile.register_collective("pooled_lookup", _lookup_shape)
 _autograd.register_without_gradient(public.car_jagged_alltoall)
 _autograd.register(public.car_pooled_alltoall.default, Adjoint, _back_from_pooled)
-_autograd.register(
-    public.car_pooled_lookup.default,
-    _autograd.WithoutGradient,
-    lambda shards, *rest, **_: (
-        "car_pooled_lookup has no gradient; call it under torch.no_grad()",
-        *shards,
-        *rest,
-    ),
-)
+_autograd.register_without_gradient(public.car_pooled_lookup)
