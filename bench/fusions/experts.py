@@ -14,6 +14,7 @@ import mylib
 from bench import common
 from bench.fusions.llama import EPS, noise
 from bench.peers import flashinfer_peer, sglang_peer
+from bench.peers.guard import Guarded
 from bench.peers.sglang_peer import SGLANG
 from mylib._bench import symmetric
 from mylib.testing import Context
@@ -33,7 +34,7 @@ def gather(outputs: Tensor, rows: Tensor, weights: Tensor, shared: Tensor, resul
     result.copy_(sum(weights[:, k, None] * outputs[rows[:, k]] for k in range(CHOICES)) + shared)
 
 
-def race(tokens: int, width: int, peer: Any, sglang: Any, compiled: Any) -> dict[str, float]:
+def race(tokens: int, width: int, peers: dict[str, Any], compiled: Any) -> dict[str, float]:
     """Returns the best time of each column, or infinity."""
     ops, name = torch.ops.mylib, {"group_name": "bench"}
     rows = torch.randperm(tokens * CHOICES, device="cuda").int().view(tokens, CHOICES)
@@ -55,7 +56,7 @@ def race(tokens: int, width: int, peer: Any, sglang: Any, compiled: Any) -> dict
         (OURS, ""): lambda: ops.car_moe_allreduce_rmsnorm(*experts, *norm, **name),
         (UNFUSED, ""): after_gather(lambda: ops.car_allreduce_rmsnorm(x, *norm, **name)),
     }
-    for maker, library in [(FLASHINFER, peer), (SGLANG, sglang)][: 2 if sglang else 1]:
+    for maker, library in peers.items():
         for form, call in library.experts(experts, *norm).items():
             calls[maker, f"{maker}, {form}"] = call
         for form, call in library.norms(x, *norm).items() if tokens in MANY else ():
@@ -63,13 +64,13 @@ def race(tokens: int, width: int, peer: Any, sglang: Any, compiled: Any) -> dict
     expected, count = calls[UNFUSED, ""]()[0].float(), common.calls_in_graph(CHOICES * x.nbytes)
     timers = {(column, ""): common.in_graph(call, count) for column, call in sums.items()}
     for (column, form), call in calls.items():
-        may_hang, label = form.startswith(SGLANG), f"{form}, {tokens} x {width}"
-        if (results := sglang.result_of(label, call) if may_hang else call()) is None:
+        library, label = peers.get(form.partition(",")[0]), f"{form}, {tokens} x {width}"
+        if (results := library.result_of(label, call) if library else call()) is None:
             continue
         if not (results[0] - expected).norm() < 0.02 * expected.norm():
             raise RuntimeError(f"{column} gave a wrong result: {label}")
         timer = common.in_graph(call, count)
-        timers[column, form] = sglang.guarded(label, timer) if may_hang else timer
+        timers[column, form] = library.guarded(label, timer) if library else timer
     times = common.race(timers).items()
     return {
         column: min((time for key, time in times if key[0] == column), default=math.inf)
@@ -80,17 +81,18 @@ def race(tokens: int, width: int, peer: Any, sglang: Any, compiled: Any) -> dict
 def measure(context: Context, batches: list[int], with_sglang: bool) -> dict[str, Any]:
     largest = 2 * max(WIDTHS) * max(batches)
     torch.manual_seed(context.rank)
-    peer = flashinfer_peer.FlashInfer(context, largest)
-    sglang = sglang_peer.Sglang(context, 2 * largest) if with_sglang else None
+    peers: dict[str, Guarded] = {FLASHINFER: flashinfer_peer.FlashInfer(context, largest)}
+    if with_sglang:
+        peers[SGLANG] = sglang_peer.Sglang(context, 2 * largest)
     compiled = torch.compile(gather, dynamic=False)
     # max_bytes is raised, so that every size runs on the custom kernels.
     with mylib.init(name="bench", max_bytes=largest) as comm:
         times = {
-            (width, tokens): race(tokens, width, peer, sglang, compiled)
+            (width, tokens): race(tokens, width, peers, compiled)
             for width, tokens in itertools.product(WIDTHS, batches)
         }
         comm.check()
-    hung = sorted(sglang.hung) if sglang else []
+    hung = sorted(form for peer in peers.values() for form in peer.hung)
     return {"where": common.where(context), "times": times, "hung": hung}
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from bench.common import KIB, MIB
 from bench.peers import peer_build
+from bench.peers.guard import Guarded
 from mylib._bench import symmetric
 from mylib.testing import Context
 
@@ -44,22 +44,25 @@ def _in_rows(x: Tensor, share: int) -> Tensor:
     return x.view(-1, width)
 
 
-class FlashInfer:
+class FlashInfer(Guarded):
     def __init__(self, context: Context, largest: int) -> None:
         """Collective. `largest` is in bytes."""
         self._context = context
         self._launch = peer_build.EntryPoint("flashinfer_peer", "allreduce")
-        # Two-shot's data and flags, and one-shot's three sets of slots, which are empty at -0.
-        parts = [(2 * largest, 0.0), (MIB, 0.0), (3 * ONE_SHOT_BYTES, -0.0)]
+        # These are two-shot's data and flags, and one-shot's three sets of slots.
         self._shared = [
-            symmetric.empty(size // 2, torch.bfloat16, context.device)[0].fill_(value)
-            for size, value in parts
+            symmetric.empty(size // 2, torch.bfloat16, context.device)[0]
+            for size in (2 * largest, MIB, 3 * ONE_SHOT_BYTES)
         ]
-        self._state = torch.tensor([0, 0, 0, ONE_SHOT_BYTES, 0], dtype=torch.int32).cuda()
+        self._state = torch.empty(5, dtype=torch.int32, device=context.device)
         addresses = [address for part in self._shared for address in symmetric.addresses(part)]
         self._workspace = torch.tensor([*addresses, self._state.data_ptr()]).cuda()
-        torch.cuda.synchronize()
-        dist.barrier()
+        super().__init__(self._shared[1:], self._empty)
+
+    def _empty(self) -> None:
+        for part, value in zip(self._shared, (0.0, 0.0, -0.0), strict=True):
+            part.fill_(value)
+        self._state.copy_(torch.tensor([0, 0, 0, ONE_SHOT_BYTES, 0]))
 
     def allreduces(self, x: Tensor) -> dict[str, Callable[[], Tensor]]:
         output = torch.empty_like(x)

@@ -2,11 +2,8 @@
 
 import functools
 import itertools
-import math
 import shutil
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from torch import Tensor
 
 from bench.common import KIB, MIB
 from bench.peers import peer_build
+from bench.peers.guard import Guarded
 from mylib._bench import symmetric
 from mylib.testing import Context
 
@@ -26,7 +24,6 @@ PUSHED_BYTES = 16 * MIB
 SEMAPHORE_BYTES = 2 * MIB
 # SGLang pulls with this share of a GPU's multiprocessors.
 PULLING_SHARE = 64 / 132
-PATIENCE_SECONDS = 2.5
 
 _LIBRARY = "sglang_peer"
 
@@ -50,9 +47,7 @@ def _threads_for(work: int, blocks: int) -> int:
     return next((threads for threads in (128, 256, 512) if threads * blocks >= work), 1024)
 
 
-class Sglang:
-    """Its kernels have no deadline, and can hang on a shared GPU. Run them through `guarded`."""
-
+class Sglang(Guarded):
     def __init__(self, context: Context, largest: int) -> None:
         """Collective. `largest` is in bytes."""
         self._context = context
@@ -69,11 +64,7 @@ class Sglang:
         self._staging = [start + size for start in self._semaphores]
         self._counter = torch.empty(16, dtype=torch.int64, device=context.device)
         self._partials = torch.empty(4096, dtype=torch.int64, device=context.device)
-        self._filler = torch.full((2 * MIB,), 0x3F, dtype=torch.uint8).pin_memory()
-        self._side = torch.cuda.Stream()
-        self.hung: set[str] = set()
-        """The forms that have hung, each with its case. They are not run again in that case."""
-        self._reset()
+        super().__init__([self._signals], self._zero)
 
     def allreduces(self, x: Tensor, registered: Tensor) -> dict[str, Callable[[], Tensor]]:
         """`registered` is from `symmetric.empty`. A name is the kind of input and the settings."""
@@ -144,57 +135,9 @@ class Sglang:
             for shots, cluster in itertools.product((1, 2), clusters)
         }
 
-    def guarded(self, name: str, measure: Callable[[], float]) -> Callable[[], float]:
-        """Collective to call. Gives infinity in place of the time of a form that hangs."""
-
-        def run() -> float:
-            if name in self.hung:
-                return math.inf
-            finished = threading.Event()
-            with ThreadPoolExecutor(1) as watcher:
-                was_rescued = watcher.submit(self._rescue_unless, finished)
-                try:
-                    time = measure()
-                finally:
-                    finished.set()
-            has_hung = torch.tensor(int(was_rescued.result()))
-            dist.all_reduce(has_hung)
-            if has_hung:
-                self.hung.add(name)
-                self._reset()
-            return math.inf if has_hung else time
-
-        return run
-
-    def result_of(self, name: str, call: Callable[[], Any]) -> Any:
-        """Collective. Gives None if the call hangs."""
-        results = []
-
-        def run() -> float:
-            results.append(call())
-            torch.cuda.synchronize()
-            return 0
-
-        return results[0] if self.guarded(name, run)() == 0 else None
-
-    def _rescue_unless(self, finished: threading.Event) -> bool:
-        """A copy needs no multiprocessor. It makes all slots look full, and sets semaphores."""
-        if finished.wait(PATIENCE_SECONDS):
-            return False
-        with torch.cuda.stream(self._side):
-            while not finished.is_set():
-                for part in self._signals.split(len(self._filler)):
-                    part.copy_(self._filler[: len(part)], non_blocking=True)
-                self._side.synchronize()
-        return True
-
-    def _reset(self) -> None:
-        torch.cuda.synchronize()
-        dist.barrier()
+    def _zero(self) -> None:
         for each in (self._signals, self._counter, self._partials):
             each.zero_()
-        torch.cuda.synchronize()
-        dist.barrier()
 
     @staticmethod
     def _slot_bytes(size: int) -> int:

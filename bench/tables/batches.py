@@ -1,8 +1,8 @@
 """Times the exchanges for ranks' own batches beside the calls that TorchRec makes, eagerly:
 26 tables of width 128, table-wise, with bags of 8 indices.
 
-The peer is written in plain torch, since FBGEMM's GPU package may be missing. It leaves out
-TorchRec's permutation of the received indices, which flatters it.
+The peer is written in plain torch, since FBGEMM's GPU package may be missing. All bags have one
+size, so a transposing copy stands for FBGEMM's permutation of the received lengths and indices.
 """
 
 import argparse
@@ -42,11 +42,16 @@ class Peer:
         self._group = group
         self._tables, self._own = tables, tables[context.rank]
 
-    def send_indices(self, lengths: Tensor, indices: Tensor, counts: list[int]) -> Tensor:
+    def send_indices(self, lengths: Tensor, indices: Tensor, counts: list[int]) -> list[Tensor]:
+        """Returns the ends of this rank's bags, and their indices."""
         batch, ranks = len(lengths) // TABLES, len(self._tables)
         theirs = self._swap(lengths.new_tensor(counts), [1] * ranks, [1] * ranks).tolist()
-        self._swap(lengths, [own * batch for own in self._tables], [self._own * batch] * ranks)
-        return self._swap(indices, counts, theirs)
+        sizes = [own * batch for own in self._tables], [self._own * batch] * ranks
+        lengths, indices = (
+            each.view(ranks, self._own, -1).transpose(0, 1).flatten()
+            for each in (self._swap(lengths, *sizes), self._swap(indices, counts, theirs))
+        )
+        return [lengths.cumsum(0), indices]
 
     def send_sums(self, sums: Tensor) -> Tensor:
         batch, ranks = len(sums) // len(self._tables), len(self._tables)
@@ -105,8 +110,8 @@ def contenders(
         ),
         LOOKUP: (look_up, look_up_and_send),
     }
-    theirs = pairs[INDICES][1]().view(ranks, own, -1).transpose(0, 1).flatten()
-    common.verify(INDICES, received[: len(theirs)], theirs)
+    for ours, theirs in zip((offsets[1:], received), pairs[INDICES][1](), strict=True):
+        common.verify(INDICES, ours[: len(theirs)], theirs)
     for work in (POOLED, LOOKUP):
         common.verify(work, *(call() for call in pairs[work]))
     return {w: pair for w, pair in pairs.items() if TARGETS[w][0] <= batch <= TARGETS[w][1]}

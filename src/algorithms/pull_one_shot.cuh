@@ -29,7 +29,7 @@ __global__ __launch_bounds__(kMaxThreads, 2)  //
     pdlLaunchDependents();
     reduceInputs<kCapacity, Readers::kAll>(inputs, group, epilogue, whole,
                                            [](uint32_t /*place*/, Vector /*result*/) {});
-    closeInputs(step);
+    closeReads(step);
   }
   epilogue.finish(step);
 }

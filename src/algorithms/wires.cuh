@@ -17,12 +17,13 @@ class Coded {
   using Fragment = typename Frames::Fragment;
   using Carrier = CarriedAsItIs<kVectors>;
 
-  __device__ static Fragment send(const LocalSpan& input, const Reduction& reduction,
-                                  uint32_t frame) {
+  template <class Span = LocalSpan>
+  __device__ static Fragment send(const Span& input, const Reduction& reduction, uint32_t frame) {
     return Frames::encode(input, reduction.dtype, frame);
   }
 
-  __device__ static void deliver(const Fragment& fragment, const LocalSpan& output,
+  template <class Span = LocalSpan>
+  __device__ static void deliver(const Fragment& fragment, const Span& output,
                                  const Reduction& reduction, uint32_t frame) {
     Frames::decode(fragment, output, reduction.dtype, reduction.bias, frame);
   }
@@ -55,12 +56,14 @@ class Plain {
   using Fragment = std::array<Vector, kEach>;
   using Carrier = CarriedAsItIs<kVectors>;
 
-  __device__ static Fragment send(const LocalSpan& input, const Reduction& /*reduction*/,
+  template <class Span = LocalSpan>
+  __device__ static Fragment send(const Span& input, const Reduction& /*reduction*/,
                                   uint32_t frame) {
-    return input.loadRun<kEach>((frame * kVectors) + laneInWarp(), kWarp);
+    return input.template loadRun<kEach>((frame * kVectors) + laneInWarp(), kWarp);
   }
 
-  __device__ static void deliver(const Fragment& fragment, const LocalSpan& output,
+  template <class Span = LocalSpan>
+  __device__ static void deliver(const Fragment& fragment, const Span& output,
                                  const Reduction& /*reduction*/, uint32_t frame) {
     forEachVector<kVectors>([&](int k, uint32_t inFrame, bool /*exists*/) {
       if (const uint32_t i = (frame * kVectors) + inFrame; i < output.vectors()) {

@@ -34,7 +34,9 @@ class CodedFrames {
   /// A thread's vectors of a frame's codes. Element k is the frame's vector `lane + 32 * k`.
   using Fragment = std::array<Vector, divideUp(kVectors, kWarp)>;
 
-  __device__ static Fragment encode(const LocalSpan& input, DType dtype, uint32_t frame) {
+  /// A `Span` has the methods of a LocalSpan that are used here.
+  template <class Span>
+  __device__ static Fragment encode(const Span& input, DType dtype, uint32_t frame) {
     Floats<> values;
     visitFloating(dtype, [&]<class T>(T /*type*/) {
       constexpr int kLanes = Partial<T>::kLanes;
@@ -43,8 +45,8 @@ class CodedFrames {
 #pragma unroll
       for (int done = 0; done < kInBlock; done += kAtOnce) {
         const uint32_t first = (((frame * kWarp) + laneInWarp()) * kInBlock) + done;
-        const auto elements =
-            std::bit_cast<std::array<T, kAtOnce * kLanes>>(input.loadRun<kAtOnce>(first, 1));
+        const auto elements = std::bit_cast<std::array<T, kAtOnce * kLanes>>(
+            input.template loadRun<kAtOnce>(first, 1));
 #pragma unroll
         for (int i = 0; i < kAtOnce * kLanes; ++i) {
           values[(done * kLanes) + i] = static_cast<float>(widen(elements[i]));
@@ -55,7 +57,8 @@ class CodedFrames {
   }
 
   /// Decodes a frame into `output`, and adds the bias before it rounds.
-  __device__ static void decode(const Fragment& fragment, const LocalSpan& output, DType dtype,
+  template <class Span>
+  __device__ static void decode(const Fragment& fragment, const Span& output, DType dtype,
                                 const Bias& bias, uint32_t frame) {
     const Block* blocks = unwrap(fragment);
     visitFloating(dtype, [&]<class T>(T /*type*/) {

@@ -8,6 +8,10 @@ namespace car {
 
 /// Reports a bad index to the host, unless the host has yet to read the previous report.
 __device__ __noinline__ inline void reportBadIndex(const Group& group, BadIndex badIndex) {
+  // The host's page may be gone once the communicator has failed.
+  if (loadRelaxed(&group.state->failed) != 0) {
+    return;
+  }
   Status& status = *group.status;
   const uint64_t read = loadAcquire(&status.badIndicesRead);
   if (atomicCAS(reinterpret_cast<unsigned long long*>(&group.state->badIndices), read, read + 1) !=

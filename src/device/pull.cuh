@@ -86,9 +86,10 @@ __device__ __forceinline__ void closeInputs(Step& step, const ReadResults& readR
 }
 
 /// This form is for a block that has only read, and has used what it read. `finish` must follow.
-__device__ __forceinline__ void closeInputs(Step& step) {
+/// A thread whose peer has read nothing of this rank's, nor this rank of the peer's, may skip it.
+__device__ __forceinline__ void closeReads(Step& step, bool meetsPeer = true) {
   __syncthreads();
-  barrierWith(step, step.thread(), Barrier::kClosing, Publish::kNothing);
+  barrierWith(step, meetsPeer ? step.thread() : -1, Barrier::kClosing, Publish::kNothing);
   checkForAbort(step, step.thread() - kWarp, [] {});
 }
 

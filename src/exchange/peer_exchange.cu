@@ -59,7 +59,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void allToAllKernel(CAR_PARAMETER G
       const int peer = group.peerAt(peerIndex);
       fetch(inputs[peer], spanOf(copies.incoming[peer]));
     }
-    closeInputs(step);
+    closeReads(step);
   }
   step.finish();
 }

@@ -27,20 +27,28 @@ std::string describe(const BadIndex& badIndex) {
                     ", but that feature's table has ", limit, " rows");
     case About::kCapacity:
       return concat("rank ", rank, " would get ", value, " indices, but the capacity is ", limit);
+    case About::kOwnersIndex:
+      return concat("on rank ", rank, ", indices has ", value, " at position ", position,
+                    ", but that shard has ", limit, " rows");
+    case About::kOwnersOffset:
     case About::kOffset:
       break;
   }
-  return concat("offsets has ", value, " at position ", position,
+  return concat(about == About::kOffset ? "" : concat("on rank ", rank, ", "), "offsets has ",
+                value, " at position ", position,
                 "; they must start at 0, never decrease, and stay within the ", limit, " indices");
 }
 
 }  // namespace
 
+BadIndexError::BadIndexError(const BadIndex& report)
+    : std::out_of_range(describe(report)), badIndex(report) {}
+
 void throwBadIndex(const BadIndex& badIndex) {
   if (badIndex.about == BadIndex::About::kExpertRow) {
-    throw OwnBadIndex(describe(badIndex));
+    throw OwnBadIndex(badIndex);
   }
-  throw std::out_of_range(describe(badIndex));
+  throw BadIndexError(badIndex);
 }
 
 }  // namespace car

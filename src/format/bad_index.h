@@ -8,7 +8,8 @@ namespace car {
 
 /// The report is made of whole words, since a kernel hands it to the host word by word.
 struct BadIndex {
-  /// The last four are of a jagged all-to-all, in which all ranks learn of one rank's fault.
+  /// From kLength on, all ranks learn of one rank's fault: in a jagged all-to-all, or, for the last
+  /// two, in a pooled lookup.
   enum class About : uint64_t {  // NOLINT(performance-enum-size)
     kIndex,
     kOffset,
@@ -17,6 +18,8 @@ struct BadIndex {
     kLengths,
     kSentIndex,
     kCapacity,
+    kOwnersIndex,
+    kOwnersOffset,
   };
 
   About about;
@@ -33,14 +36,19 @@ struct Finding {
   BadIndex badIndex;
 };
 
-/// A bad index that only this rank has. It has made its call all the same, which is thus no
-/// refusal.
-struct OwnBadIndex : std::out_of_range {
-  using std::out_of_range::out_of_range;
+struct BadIndexError : std::out_of_range {
+  explicit BadIndexError(const BadIndex& report);
+
+  BadIndex badIndex;
 };
 
-/// Throws std::out_of_range, with a message that describes the report. For an expert's row, that is
-/// an OwnBadIndex.
+/// A bad index that only this rank has. It has made its call all the same, which is thus no
+/// refusal.
+struct OwnBadIndex : BadIndexError {
+  using BadIndexError::BadIndexError;
+};
+
+/// Throws a BadIndexError, which for an expert's row is an OwnBadIndex.
 [[noreturn]] void throwBadIndex(const BadIndex& badIndex);
 
 }  // namespace car

@@ -143,6 +143,8 @@ std::vector<Race> racesOn(const Rank& rank) {
           {Work::kPushMoves, Point::kSend, Guard::kEmptying},
           {Work::kStreamedMoves, Point::kSend, Guard::kRoundFlag},
           {Work::kStreamedMoves, Point::kRead, Guard::kClosingFlag},
+          {Work::kPooled, Point::kSend, Guard::kRoundFlag},
+          {Work::kPooled, Point::kRead, Guard::kClosingFlag},
           {Work::kBags, Point::kRead, Guard::kRoundFlag},
           {Work::kFlaggedLookup, Point::kRead, Guard::kHeaderWait},
           {Work::kSkinnyGemm, Point::kRead, Guard::kSecondSlots},

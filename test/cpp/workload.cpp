@@ -34,7 +34,7 @@ std::string_view name(Work work) {
       "TwoShot",    "InPlaceTwoShot", "Streamed",    "Staged",  "Lossless",
       "PushLookup", "FlaggedLookup",  "Bags",        "Norm",    "ShortNorm",
       "Experts",    "Tiles",          "SkinnyGemm",  "Sparse",  "ScatterAndGather",
-      "PushMoves",  "StreamedMoves",  "Ring"};
+      "PushMoves",  "StreamedMoves",  "Pooled",      "Batches", "Ring"};
   return kNames.at(static_cast<size_t>(work));
 }
 
@@ -279,9 +279,8 @@ std::string Workload::scatterAndGather() {
   return compare(valuesOf<float>(0, rank_.worldSize));
 }
 
-std::string Workload::swapParts(bool withSplits) {
+std::string Workload::swapParts() {
   const std::array<int64_t, 2> shape{rank_.worldSize, kCount / rank_.worldSize};
-  const std::vector<int64_t> splits(withSplits ? rank_.worldSize : 0, 1);
   std::vector<float> expected;
   for (int rank = 0; rank < rank_.worldSize; ++rank) {
     const std::vector<float> theirs = valuesOf<float>(rank, rank + 1);
@@ -289,7 +288,82 @@ std::string Workload::swapParts(bool withSplits) {
   }
   rank_.copy(plain_.get(), valuesOf<float>(rank_.index, rank_.index + 1).data(), kBytes);
   communicator_->allToAll({plain_.get(), DType::kFloat32, shape},
-                          {output_.get(), DType::kFloat32, shape}, {.outputSplits = splits});
+                          {output_.get(), DType::kFloat32, shape});
+  return compare(expected);
+}
+
+// The parts to and from rank 1 are streamed, and all others are pushed.
+std::string Workload::swapUnevenParts() {
+  std::vector<int64_t> splits;
+  std::vector<int32_t> sent;
+  std::vector<int32_t> expected;
+  for (int peer = 0; peer < rank_.worldSize; ++peer) {
+    splits.push_back((peer == 1) != (rank_.index == 1) ? 6 * kCount : kColumns);
+    const auto append = [&](std::vector<int32_t>& parts, int from, int to) {
+      parts.resize(parts.size() + splits.back());
+      std::iota(parts.end() - splits.back(), parts.end(), (turn_ * 100) + (from * 10) + to);
+    };
+    append(sent, rank_.index, peer);
+    append(expected, peer, rank_.index);
+  }
+  const std::array shape{std::ssize(sent)};
+  const auto input = rank_.upload(sent);
+  const auto output = rank_.allocate(sent.size() * sizeof(int32_t));
+  communicator_->allToAll({input.get(), DType::kInt32, shape}, {output.get(), DType::kInt32, shape},
+                          {.outputSplits = splits, .inputSplits = splits});
+  return compare(output, expected);
+}
+
+// Each rank has one sample and one table.
+std::string Workload::sendSums() {
+  const int64_t dim = kCount / rank_.worldSize / kColumns * kColumns;
+  const std::vector<int64_t> batches(rank_.worldSize, 1);
+  const std::vector<int64_t> dims(rank_.worldSize, dim);
+  std::vector<int64_t> owners(rank_.worldSize);
+  std::iota(owners.rbegin(), owners.rend(), 0);
+  std::vector<float> expected;
+  for (int owner = rank_.worldSize - 1; owner >= 0; --owner) {
+    const std::vector<float> theirs = valuesOf<float>(owner, owner + 1);
+    std::copy_n(&theirs[rank_.index * dim], dim, std::back_inserter(expected));
+  }
+  const std::array<int64_t, 2> owned{rank_.worldSize, dim};
+  const std::array<int64_t, 2> result{1, rank_.worldSize * dim};
+  rank_.copy(plain_.get(), valuesOf<float>(rank_.index, rank_.index + 1).data(), kBytes);
+  communicator_->pooledAllToAll({plain_.get(), DType::kFloat32, owned}, {batches, owners}, {dims},
+                                {output_.get(), DType::kFloat32, result},
+                                {.codec = Codec::kBFloat16});
+  return compare(expected);
+}
+
+// Each rank has one table, and looks each row of every table up once, in an order that rotates.
+std::string Workload::sendBagsAndLookUp() {
+  const std::vector<int64_t> rows(rank_.worldSize, kRows);
+  const std::vector<int64_t> dims(rank_.worldSize, kColumns);
+  std::vector<int64_t> owners(rank_.worldSize);
+  std::iota(owners.begin(), owners.end(), 0);
+  const std::array<int64_t, 2> shape{kRows, rank_.worldSize * kColumns};
+  std::vector<int64_t> chosen;
+  std::vector<float> expected(rank_.worldSize * kCount);
+  for (int owner = 0; owner < rank_.worldSize; ++owner) {
+    const std::vector<float> table = valuesOf<float>(owner, owner + 1);
+    for (int64_t sample = 0; sample < kRows; ++sample) {
+      chosen.push_back((sample + turn_ + rank_.index) % kRows);
+      std::copy_n(&table[chosen.back() * kColumns], kColumns,
+                  &expected[(sample * shape[1]) + (owner * kColumns)]);
+    }
+  }
+  const std::array sizes{std::ssize(chosen), std::ssize(chosen) + 1};
+  const std::array lists{rank_.upload(std::vector<int64_t>(sizes[0], 1)), rank_.upload(chosen),
+                         rank_.upload(chosen), rank_.upload(std::vector<int64_t>(sizes[1]))};
+  const auto list = [&](size_t number) {
+    return TensorView{lists.at(number).get(), DType::kInt64, {&sizes.at(number / 3), 1}};
+  };
+  rank_.copy(plain_.get(), valuesOf<float>(rank_.index, rank_.index + 1).data(), kBytes);
+  const Shard shard{
+      .data = plain_.get(), .rows = kRows, .columns = kColumns, .rowStride = kColumns};
+  communicator_->jaggedAllToAll({list(0), list(1)}, {rows, owners}, {rows}, {list(3), list(2)});
+  communicator_->pooledLookup({&shard, 1}, list(2), list(3), {rows, owners}, {dims},
+                              {output_.get(), DType::kFloat32, shape});
   return compare(expected);
 }
 
@@ -356,8 +430,13 @@ std::string Workload::run(Work work) {
       case Work::kScatterAndGather:
         return scatterAndGather();
       case Work::kPushMoves:
+        return swapParts();
       case Work::kStreamedMoves:
-        return swapParts(work == Work::kStreamedMoves);
+        return swapUnevenParts();
+      case Work::kPooled:
+        return sendSums();
+      case Work::kBatches:
+        return sendBagsAndLookUp();
       case Work::kRing:
         return passOn();
       case Work::kSparse:

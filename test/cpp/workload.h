@@ -31,6 +31,8 @@ enum class Work : uint8_t {
   kScatterAndGather,
   kPushMoves,
   kStreamedMoves,
+  kPooled,
+  kBatches,
   /// On a GPU the ring needs NCCL.
   kRing,
 };
@@ -43,7 +45,7 @@ inline constexpr std::array kAllWork{
     Work::kBags,           Work::kNorm,           Work::kShortNorm,
     Work::kTiles,          Work::kSparse,         Work::kScatterAndGather,
     Work::kPushMoves,      Work::kStreamedMoves,  Work::kSkinnyGemm,
-    Work::kExperts};
+    Work::kExperts,        Work::kPooled,         Work::kBatches};
 
 std::string_view name(Work work);
 
@@ -73,7 +75,10 @@ class Workload {
   std::string multiplyInAChain();
   std::string sumRows();
   std::string scatterAndGather();
-  std::string swapParts(bool withSplits);
+  std::string swapParts();
+  std::string swapUnevenParts();
+  std::string sendSums();
+  std::string sendBagsAndLookUp();
   std::string passOn();
 
   /// Returns the sum of the current call's inputs on the ranks from `begin` up to `end`.

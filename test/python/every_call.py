@@ -236,6 +236,7 @@ KINDS = {
     "staged_scatter": functools.partial(_moved, op="reducescatter", width=12, codec="bf16"),
     "scatter_chunks": functools.partial(_moved, op="reducescatter", width=150_000),
     "uneven_alltoall": functools.partial(_moved, op="alltoall", width=1000, uneven=True),
+    "streamed_alltoall": functools.partial(_moved, op="alltoall", width=140_000, uneven=True),
     "jagged": functools.partial(_batches, op="jagged"),
     "pooled": functools.partial(_batches, op="alltoall"),
     "pooled_lookup": functools.partial(_batches, op="lookup"),

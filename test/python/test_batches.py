@@ -208,17 +208,28 @@ def test_a_lookup_is_encoded_and_then_rounded(ctx):
     assert_same_bits(look_up(ctx, job, tables, codec="bf16"), exact.bfloat16().float())
 
 
-@on_ranks(2)
-def test_a_bad_index_of_a_lookup_raises_on_its_owner_and_spoils_its_bag(ctx):
-    table, indices = torch.ones(3, 4, device=ctx.device), torch.tensor([0, 3 * ctx.rank])
-    arguments = [table], *to(ctx.device, [indices, torch.arange(3)]), [1, 1], [0, 1], [4, 4]
-    if ctx.rank == 1:
-        arguments[1].copy_(indices.flip(0))
-        with pytest.raises(IndexError, match="indices has 3 at position 0"):
-            _ = lookup(*arguments), ctx.comm.check()
-    else:
-        assert lookup(*arguments).isnan().tolist() == [[False] * 4 + [True] * 4]
-    check_lookups(ctx, [0])
+def check_bad_lookups(ctx, comm):
+    last, ranks = ctx.world_size - 1, range(ctx.world_size)
+    for dim, (indices, offsets, message) in itertools.product(
+        (4, 3),
+        [
+            ([3, 0, 0], [0, 1, 2, 3], "indices has 3 at position 0, but that shard has 3 rows"),
+            ([0, -1, 0], [0, 2, 2, 3], "indices has -1 at position 1"),
+            ([0, 0, 0], [0, 9, 9, 9], "offsets has 9 at position"),
+        ],
+    ):
+        own = (indices, offsets) if ctx.rank == last else ([0, 0, 0], [0, 1, 2, 3])
+        table = torch.ones(3, dim, device=ctx.device)
+        lists = to(ctx.device, [torch.tensor(own[0]), torch.tensor(own[1][: len(ranks) + 1])])
+        arguments = [table], *lists, [1] * len(ranks), list(ranks), [dim] * len(ranks)
+        with pytest.raises(IndexError, match=f"on rank {last}, {message}"):
+            _ = lookup(*arguments, group_name=comm.name), comm.check()
+        check_lookups(ctx, [0], group_name=comm.name)
+
+
+@on_ranks(1, 2, 3)
+def test_a_bad_index_of_a_lookup_is_named_on_all_ranks(ctx):
+    check_bad_lookups(ctx, ctx.comm)
 
 
 @needs_gpu
@@ -228,6 +239,7 @@ def test_other_routes_give_the_same_bits(ctx, route):
     with connect(ctx, route) as comm:
         for check in (check_jagged, check_pooled, check_lookups):
             check(ctx, range(5), group_name=comm.name)
+        check_bad_lookups(ctx, comm)
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import time
+from random import Random
 
 import pytest
 import torch
@@ -64,6 +65,36 @@ def test_parts_of_more_rounds_than_the_staging_area_has_halves(ctx):
     with connect(ctx, max_bytes=1024 * MIB) as comm:
         check_all(ctx, [2, 1], 1, splits, torch.float32, group_name="doomed")
         assert comm.stats()["calls"] == {"custom": 3, "nccl": 0}
+
+
+@pytest.mark.parametrize("route", ["default", "host"])
+@on_ranks(2, 3, 8)
+def test_small_and_large_splits_mix(ctx, route):
+    """Each pair of ranks pushes or streams by its own sizes, and some ranks only push."""
+    ranks, pick = range(ctx.world_size), Random(0)
+    with connect(ctx, route) as comm:
+        for turn in range(12):
+            large = [[], [300_001], [300_001, 1_200_000]][turn % 3]
+            choices = [0, 1, 37, 4000] * ctx.world_size + large * 2
+            sizes = [pick.choices(choices, k=len(ranks)) for _ in ranks]
+
+            def part(sender, to, sizes=sizes, turn=turn):
+                # Some words are all ones, like an empty slot.
+                values = torch.arange(sizes[sender][to], device=ctx.device) * (sender + 2) + to
+                return values.where((values + turn) % 5 > 0, -1)
+
+            x = torch.cat([part(ctx.rank, to) for to in ranks])
+            result = alltoall(x, [own[ctx.rank] for own in sizes], sizes[ctx.rank], **DOOMED)
+            assert torch.equal(result, torch.cat([part(sender, ctx.rank) for sender in ranks]))
+        comm.check()
+
+
+@on_ranks(2)
+def test_a_pair_that_disagrees_on_pushing_fails(ctx):
+    x = torch.ones(400_000 if ctx.rank else 4, device=ctx.device)
+    with connect(ctx, timeout=20) as comm:
+        errors = errors_of(comm, lambda: alltoall(x, [len(x) // 2] * 2, **DOOMED))
+        assert any("disagree on an alltoall's splits" in error for error in errors)
 
 
 @on_ranks(2)

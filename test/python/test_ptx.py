@@ -13,6 +13,7 @@ FILES_OF_THE_PROTOCOL = [
     *("streamed_two_shot", "push_embedding", "flagged_embedding", "streamed_bags"),
     *("push_moves", "streamed_moves", "push_in_turns", "probe_kernels", "skinny_kernel"),
     *("block_kernels", "expert_sums", "expert_norms"),
+    *("counted_moves", "fused_pooled", "fused_lookup"),
 ]
 
 
@@ -110,6 +111,10 @@ ORDERINGS = {
     "flaggedEmbeddingKernel": {*FLAGS, "wait"},
     "pushMovesKernel": {*HEADERS, "wait"},
     "streamedMovesKernel": {*FLAGS, "wait"},
+    "mixedMovesKernel": {*FLAGS, "wait"},
+    "countedMovesKernel": {*FLAGS, "wait"},
+    "pooledKernel": {*FLAGS, "wait"},
+    "pooledLookupKernel": {*FLAGS, "wait"},
     "openMessagesKernel": {"fence", "release flag"},
     "closeMessagesKernel": {"release flag"},
     "allToAllKernel": FLAGS,

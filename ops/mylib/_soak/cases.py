@@ -102,8 +102,9 @@ class Maker:
             self._parts,
             self._experts,
             self._quantized_norm,
+            self._batches,
         ]
-        return self._shared.choices(kinds, [20, 4, 3, 1, 4, 2, 2, 6, 3, 2])[0](name)
+        return self._shared.choices(kinds, [20, 4, 3, 1, 4, 2, 2, 6, 3, 2, 3])[0](name)
 
     def allreduce(self, name: str, in_nccl: bool = False) -> Case:
         """NCCL's own allreduce is exact only for integers."""
@@ -345,6 +346,32 @@ class Maker:
 
         label = f"sparse allreduce of {[len(own) for own in indices]} x {width} in {name!r}"
         return Case(label, call, _joined([touched, sums]), capturable=False)
+
+    def _batches(self, name: str) -> Case:
+        """Each rank's own bags are sent and looked up, and the sums go back and forth once more."""
+        count, dim = self._shared.randint(1, 6), self._size(128)
+        owners = self._shared.choices(self._ranks, k=count)
+        batches = [self._size(100) for _ in self._ranks]
+        tables = self._whole(count * 20 * dim, 256).view(count, 20, dim).float()
+        # Every rank draws all ranks' numbers, so that they go on to make the same cases.
+        sizes = [self._whole(count * batch, 5) for batch in batches][self._rank]
+        indices = self._whole(4 * count * max(batches), 20)
+        bags = torch.repeat_interleave(sizes)
+        rows = tables[bags // batches[self._rank], indices[: len(bags)]]
+        sums = tables.new_zeros(len(sizes), dim).index_add_(0, bags, rows)
+        shards = [table for table, owner in zip(tables, owners, strict=True) if owner == self._rank]
+        lists, group = (batches, owners, [dim] * count), {"group_name": name}
+        sent = sizes, indices, None, batches, owners, [20] * count, len(batches) * len(indices)
+
+        def call() -> Tensor:
+            offsets, own, _ = public.car_jagged_alltoall(*sent, padded=True, **group)
+            found = public.car_pooled_lookup(shards, own, offsets, *lists, **group)
+            back = public.car_pooled_alltoall(found, *lists, reverse=True, **group)
+            return _bytes_of(public.car_pooled_alltoall(back, *lists, **group))
+
+        label = f"batches of {batches} for tables of width {dim} on {owners} in {name!r}"
+        expected = sums.view(count, -1, dim).transpose(0, 1).contiguous()
+        return Case(label, call, _bytes_of(expected), 4, most_bytes=4 * max(batches) * count * dim)
 
     def _table(self, width: int) -> tuple[Tensor, Tensor, int, dict[str, Any]]:
         """Whole values, whose sums are exact; this rank's shard and its offset; and the options."""

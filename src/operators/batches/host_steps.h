@@ -1,11 +1,11 @@
 // Runs a staged form's local steps on the CPU. gpu_steps.cuh has the same methods for a GPU, so the
-// forms and their steps are written once. A step is a function of an item's number.
+// forms and their steps are written once. A step is a function of an item's number, or of a team of
+// threads and a tile's number.
 #pragma once
 
-#include <cstring>
-#include <numeric>
+#include <algorithm>
 
-#include "format/bad_index.h"
+#include "operators/batches/team.h"
 #include "operators/redistribute/redistribute.h"
 
 namespace car {
@@ -35,18 +35,12 @@ class HostSteps {
     }
   }
 
-  /// Replaces each value with the sum of those before it.
-  static void scan(int64_t* values, int64_t count) {
-    std::exclusive_scan(values, values + count, values, int64_t{0});
+  template <class Step>
+  void forEachTile(int64_t tiles, const Step& step) const {
+    forEach(tiles, [&](int64_t tile) { step(LoneThread(), tile); });
   }
 
   void exchange(const Rearrangement& call) const { call.runOnCpu(on_); }
-
-  static void report(const Finding* finding) {
-    if (finding->isBad != 0) {
-      throwBadIndex(finding->badIndex);
-    }
-  }
 
  private:
   const CpuCall& on_;

@@ -20,8 +20,12 @@ std::vector<Interval> checkedRows(const Owners& owners, const ShardRows& rows) {
   constexpr const char* kArguments = "row_offsets and row_counts";
   std::vector<Interval> intervals = checkedIntervals(owners, rows.offsets, counts, kArguments);
   const Sizes sizes = checkedTableSizes(owners, intervals, kArguments);
+  std::vector<bool> hasShard(owners.featureCount);
+  for (const int64_t feature : owners.features) {
+    hasShard[feature] = true;
+  }
   for (int64_t feature = 0; feature < owners.featureCount; ++feature) {
-    if (std::ranges::count(owners.features, feature) == 0) {
+    if (!hasShard[feature]) {
       refuse("features lacks ", feature, ", whose indices would then go to no rank");
     }
     if (sizes[feature] != rows.tableRows[feature]) {
@@ -106,7 +110,7 @@ JaggedAllToAll checkedJagged(const JaggedInput& input, const ShardPlacement& pla
                           .dtype = input.indices.dtype,
                           .digest = digest.value()};
   const auto wordsOf = [&](int64_t from, int64_t to) {
-    return format.end(owners.shardsOf(to) * owners.batches[from]) / int64_t{sizeof(int64_t)};
+    return format.roomFor(owners.shardsOf(to) * owners.batches[from]) / int64_t{sizeof(int64_t)};
   };
   return {self.rank,
           owners,

@@ -6,8 +6,8 @@
 
 namespace car {
 
-/// A message has a Finding, the sender's count of indices for each rank, where each bag starts, and
-/// then room for as many indices and weights as the capacity. So no host needs to know a count.
+/// A message has a Finding, the sender's count of indices for each rank, where each bag starts, the
+/// indices, and their weights. It has room for as many as the capacity, so no host needs a count.
 struct JaggedFormat {
   /// These four return bytes from a message's start.
   CAR_INLINE int64_t startsAt() const {
@@ -16,12 +16,14 @@ struct JaggedFormat {
   CAR_INLINE int64_t indicesAt(int64_t bags) const {
     return startsAt() + padded((bags + 1) * int64_t{sizeof(int32_t)});
   }
-  CAR_INLINE int64_t weightsAt(int64_t bags) const {
-    return indicesAt(bags) + padded(capacity * indexBytes);
+  CAR_INLINE int64_t weightsAt(int64_t bags, int64_t count) const {
+    return indicesAt(bags) + padded(count * indexBytes);
   }
-  CAR_INLINE int64_t end(int64_t bags) const {
-    return weightsAt(bags) + padded(capacity * weightBytes);
+  CAR_INLINE int64_t end(int64_t bags, int64_t count) const {
+    return weightsAt(bags, count) + padded(count * weightBytes);
   }
+
+  int64_t roomFor(int64_t bags) const { return end(bags, capacity); }
 
   CAR_INLINE static int64_t padded(int64_t bytes) { return roundUp<int64_t>(bytes, kVectorBytes); }
 

@@ -92,6 +92,19 @@ Rearrangement PooledExchange::between(const TensorView& owned, const TensorView&
                  : exchange.between(std::move(rows), std::move(stripes), {packed, "output"});
 }
 
+// A kernel moves whole vectors, and counts the bytes of a tensor in 32 bits.
+bool PooledExchange::canFuse() const {
+  constexpr int64_t kMostElements = UINT32_MAX / sizeof(double);
+  const MoveMethod method = exchange.method();
+  const size_t bytes = elementBytes(exchange.spec().dtype);
+  const auto isWholeVectors = [&](const Columns::Shard& shard) {
+    return shard.dim * bytes % kVectorBytes == 0;
+  };
+  return (method == MoveMethod::kPushed || method == MoveMethod::kStreamed) &&
+         std::ranges::all_of(columns.shards, isWholeVectors) &&
+         exchange.spec().whole <= kMostElements;
+}
+
 PooledAllToAll checkedPooled(const TensorView& input, const ShardPlacement& placement,
                              const ShardColumns& columns, const TensorView& output,
                              const PooledOptions& options, Member self) {
@@ -137,8 +150,7 @@ PooledLookup checkedPooledLookup(std::span<const Shard> shards, const TensorView
                           .dtype = output.dtype,
                           .codec = options.codec,
                           .digest = digest.value()};
-  const PooledExchange pooled(owners, Columns(owners, columns), self.rank, spec, DType::kFloat32,
-                              false);
+  PooledExchange pooled(owners, Columns(owners, columns), self.rank, spec, DType::kFloat32, false);
   checkedIntegers(indices, "indices");
   checkWeights(options.weights, indices, "per_sample_weights");
   std::optional<Layout> lengths;
@@ -153,10 +165,11 @@ PooledLookup checkedPooledLookup(std::span<const Shard> shards, const TensorView
       checkedIntegers(offsets, "offsets").size() != bags + 1) {
     refuse("offsets needs the starts of this rank's ", bags, " bags, and the end of the last");
   }
-  return {pooled,          checkedShards(shards, owners, columns, self.rank),
-          indices,         offsets,
-          options.weights, std::move(areMeans),
-          lengths,         checkedOutput(output, pooled.resultShape())};
+  const Layout result = checkedOutput(output, pooled.resultShape());
+  return {std::move(pooled), checkedShards(shards, owners, columns, self.rank),
+          indices,           offsets,
+          options.weights,   std::move(areMeans),
+          lengths,           result};
 }
 
 EmbeddingBags PooledLookup::bagsInto(const TensorView& sums, const Topology& topology) const {
@@ -170,21 +183,15 @@ void PooledAllToAll::runOnCpu(const CpuCall& on) const {
 
 // The peers must get this rank's part of the call, even if its indices are bad.
 void PooledLookup::runOnCpu(const CpuCall& on) const {
-  std::string problem;
-  pooled::run(*this, HostSteps(on), [&](const TensorView& sums) {
+  pooled::run(*this, HostSteps(on), [&](const TensorView& sums, Finding* finding) {
     try {
       bagsInto(sums, on.topology).poolOnCpu();
-    } catch (const std::out_of_range& error) {
-      // This operator lacks the remedy that follows a bad index.
-      const std::string_view text = error.what();
-      problem = concat("on rank ", on.rank, ", ", text.substr(0, text.find("; out_of_range")));
+    } catch (const BadIndexError& error) {
+      *finding = {1, error.badIndex};
       std::fill_n(static_cast<float*>(sums.data), sums.sizes[0] * sums.sizes[1],
                   std::numeric_limits<float>::quiet_NaN());
     }
   });
-  if (!problem.empty()) {
-    throw OwnBadIndex(problem);
-  }
 }
 
 }  // namespace car

@@ -1,6 +1,7 @@
 // Sends each owner's pooled sums to the ranks whose samples they are, and looks them up first.
 #pragma once
 
+#include "format/bad_index.h"
 #include "operators/batches/sized_exchange.h"
 #include "operators/embedding/embedding.h"
 
@@ -14,6 +15,9 @@ struct PooledExchange {
 
   /// Both matrices have `wireType`, and the shapes below.
   Rearrangement between(const TensorView& owned, const TensorView& packed) const;
+
+  /// Whether a fused kernel can take the call, which all ranks answer alike after `plan`.
+  bool canFuse() const;
 
   std::array<int64_t, 2> ownedShape() const { return {owners.samples(), columns.widthOf(rank)}; }
   std::array<int64_t, 2> packedShape() const { return {batch(), columns.packedWidth()}; }
@@ -38,7 +42,7 @@ struct PooledAllToAll {
   TensorView result;
 };
 
-/// Only its owner learns of a bad index or offset. The sums that it spoils are NaN.
+/// All ranks learn of an owner's bad index or offset. The sums that it spoils are NaN.
 struct PooledLookup {
   CallPlan plan(const Topology& topology) { return pooled.exchange.plan(topology); }
   void runOnCpu(const CpuCall& on) const;
@@ -57,6 +61,14 @@ struct PooledLookup {
   std::optional<Layout> lengths;
   Layout output;
 };
+
+/// Returns the report of an owner's own bad index or offset, as all ranks give it.
+CAR_INLINE BadIndex ofOwner(BadIndex own, int64_t owner) {
+  using About = BadIndex::About;
+  own.about = own.about == About::kIndex ? About::kOwnersIndex : About::kOwnersOffset;
+  own.rank = owner;
+  return own;
+}
 
 PooledAllToAll checkedPooled(const TensorView& input, const ShardPlacement& placement,
                              const ShardColumns& columns, const TensorView& output,

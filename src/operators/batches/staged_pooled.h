@@ -3,6 +3,7 @@
 
 #include "operators/batches/cells.h"
 #include "operators/batches/pooled.h"
+#include "operators/batches/team.h"
 
 namespace car::pooled {
 
@@ -58,6 +59,22 @@ struct FinishBags : Matrices {
   int64_t batch;
 };
 
+/// This step has one tile.
+struct ReportFindings {
+  template <class Team>
+  CAR_INLINE void operator()(const Team& team, int64_t /*only*/) const {
+    for (int64_t owner = 0; team.thread() == 0 && owner < ranks; ++owner) {
+      if (findings[owner].isBad != 0) {
+        team.report(ofOwner(findings[owner].badIndex, owner));
+        return;
+      }
+    }
+  }
+
+  const Finding* findings;
+  int64_t ranks;
+};
+
 inline Matrices matricesOf(const Columns& columns, Cells packed, Cells result,
                            const Borrowed& shards) {
   return {packed,
@@ -88,32 +105,63 @@ void run(const PooledAllToAll& call, const LocalSteps& steps) {
   steps.forEach(pooled.reverse ? 0 : layout.count, move);
 }
 
-/// `pool(sums)` fills that matrix, which is dense and has the owned shape.
+/// The last step of a lookup, from the float32 `packed` sums of all owners to the output.
+template <class LocalSteps>
+class Finish {
+ public:
+  Finish(const PooledLookup& call, const LocalSteps& steps)
+      : call_(call),
+        steps_(steps),
+        packed_(
+            steps.borrow(call.pooled.batch() * call.pooled.columns.packedWidth() * sizeof(float))),
+        shards_(steps.upload(call.pooled.columns.shards)),
+        areMeans_(steps.upload(call.areMeans)),
+        lengths_(call.lengths ? steps.flat(*call.lengths) : nullptr) {}
+
+  std::byte* packed() const { return packed_.get(); }
+
+  void run() const {
+    const Layout& output = call_.output;
+    visitFloating(output.dtype, [&]<class T>(T /*type*/) {
+      steps_.forEach(
+          output.count,
+          FinishBags<T>{matricesOf(call_.pooled.columns, {packed(), DType::kFloat32},
+                                   {output.data, output.dtype}, shards_),
+                        reinterpret_cast<const int64_t*>(areMeans_.get()),
+                        {lengths_.get(), call_.lengths ? call_.lengths->dtype : DType::kInt64},
+                        call_.pooled.batch()});
+    });
+  }
+
+ private:
+  const PooledLookup& call_;
+  const LocalSteps& steps_;
+  Borrowed packed_;
+  Borrowed shards_;
+  Borrowed areMeans_;
+  Borrowed lengths_;
+};
+
+/// `pool(sums, finding)` fills that matrix, which is dense and has the owned shape. It leaves any
+/// bad index in `finding`, which a second exchange then brings to all ranks.
 template <class LocalSteps, class Pool>
 void run(const PooledLookup& call, const LocalSteps& steps, const Pool& pool) {
   const PooledExchange& pooled = call.pooled;
-  const auto roomFor = [&](const std::array<int64_t, 2>& shape) {
-    return steps.borrow(shape[0] * shape[1] * sizeof(float));
-  };
+  const int64_t ranks = pooled.owners.ranks();
   const std::array ownedShape = pooled.ownedShape();
-  const Borrowed owned = roomFor(ownedShape);
-  const Borrowed packed = roomFor(pooled.packedShape());
-  const Borrowed shards = steps.upload(pooled.columns.shards);
-  const Borrowed areMeans = steps.upload(call.areMeans);
-  const Borrowed lengths = call.lengths ? steps.flat(*call.lengths) : nullptr;
+  const Borrowed owned = steps.borrow(ownedShape[0] * ownedShape[1] * sizeof(float));
+  const Borrowed own = steps.upload(std::vector<Finding>(1));
+  const Borrowed findings = steps.borrow(ranks * sizeof(Finding));
+  const Finish finish(call, steps);
   const TensorView sums{owned.get(), DType::kFloat32, ownedShape};
   if (!call.shards.empty()) {
-    pool(sums);
+    pool(sums, reinterpret_cast<Finding*>(own.get()));
   }
-  steps.exchange(pooled.between(sums, {packed.get(), DType::kFloat32, pooled.packedShape()}));
-  visitFloating(call.output.dtype, [&]<class T>(T /*type*/) {
-    steps.forEach(call.output.count,
-                  FinishBags<T>{matricesOf(pooled.columns, {packed.get(), DType::kFloat32},
-                                           {call.output.data, call.output.dtype}, shards),
-                                reinterpret_cast<const int64_t*>(areMeans.get()),
-                                {lengths.get(), call.lengths ? call.lengths->dtype : DType::kInt64},
-                                pooled.batch()});
-  });
+  steps.exchange(pooled.between(sums, {finish.packed(), DType::kFloat32, pooled.packedShape()}));
+  steps.exchange(pooled.exchange.gathering(own.get(), findings.get(),
+                                           sizeof(Finding) / sizeof(int64_t), ranks));
+  finish.run();
+  steps.forEachTile(1, ReportFindings{reinterpret_cast<const Finding*>(findings.get()), ranks});
 }
 
 }  // namespace car::pooled

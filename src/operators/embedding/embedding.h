@@ -27,9 +27,8 @@ struct EmbeddingBags {
   void runOnCpu(const CpuCall& on) const;
   void queueOnGpu(const GpuCall& on) const;
 
-  /// These two send nothing, and write the sums of this rank's rows to an output of `sumType`.
+  /// This sends nothing, and writes the sums of this rank's rows to an output of `sumType`.
   void poolOnCpu() const;
-  void poolOnGpu(const GpuCall& on) const;
 
   Sums sumsInOutput() const {
     return {output.data, output.dtype, width(), bags.batch, output.count};

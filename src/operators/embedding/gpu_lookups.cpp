@@ -96,7 +96,7 @@ class GpuPooling final : public Pooling {
       : on_(on), task_(task), sumType_(sumType) {}
 
   void pool(const Sums& sums) override {
-    poolBags(on_.group, task_, sums, on_.resources.checksums + on_.group.rank, on_.stream);
+    poolBags(on_.group, task_, sums, on_.resources.checksums + on_.group.rank, nullptr, on_.stream);
   }
 
   void finish(const std::byte* sums, int64_t first, int64_t count) override {
@@ -130,6 +130,8 @@ Borrowed addTables(BagTask& task, std::span<const Table> tables, const MemoryAcc
   return copy;
 }
 
+}  // namespace
+
 BagTask taskOf(const EmbeddingBags& call, const MemoryAccess& memory, Stream stream,
                std::array<Borrowed, 4>& copies) {
   const Bags& bags = call.bags;
@@ -146,8 +148,6 @@ BagTask taskOf(const EmbeddingBags& call, const MemoryAccess& memory, Stream str
   copies[3] = addTables(task, call.tables, memory, stream);
   return task;
 }
-
-}  // namespace
 
 void Embedding::queueOnGpu(const GpuCall& on) const {
   const GpuLookup lookup(on, {&table, 1}, output);
@@ -191,17 +191,6 @@ void Embedding::queueOnGpu(const GpuCall& on) const {
       unpackRows(task, steps.scratch.bias, on.stream);
     }
   });
-}
-
-void EmbeddingBags::poolOnGpu(const GpuCall& on) const {
-  if (output.count > 0) {
-    const MemoryAccess memory = beforeSending(on.memory);
-    std::array<Borrowed, 4> copies;
-    // Ranks have different indices here, so nothing reads their checksum.
-    const Borrowed checksum = memory.borrow(sizeof(IndexChecksum));
-    poolBags(on.group, taskOf(*this, memory, on.stream, copies), sumsInOutput(),
-             reinterpret_cast<IndexChecksum*>(checksum.get()), on.stream);
-  }
 }
 
 void EmbeddingBags::queueOnGpu(const GpuCall& on) const {

@@ -16,7 +16,9 @@ namespace car {
 /// Hashes the indices that one thread sees. Ranks with the same indices get the same digests.
 class IndexChecker {
  public:
-  __device__ explicit IndexChecker(const Group& group) : group_(group) {}
+  /// With a `finding`, which starts as zeros, the first bad index goes there and not to the host.
+  __device__ explicit IndexChecker(const Group& group, Finding* finding = nullptr)
+      : group_(group), finding_(finding) {}
 
   __device__ void see(int64_t position, int64_t value) {
     const uint32_t low =
@@ -27,9 +29,14 @@ class IndexChecker {
 
   /// Only a thread's first bad index is reported, since each report reads the host's memory.
   __device__ void reportOnce(const BadIndex& badIndex) {
-    if (!reported_) {
-      reported_ = true;
+    if (reported_) {
+      return;
+    }
+    reported_ = true;
+    if (finding_ == nullptr) {
       reportBadIndex(group_, badIndex);
+    } else if (atomicExch(reinterpret_cast<unsigned long long*>(&finding_->isBad), 1) == 0) {
+      finding_->badIndex = badIndex;
     }
   }
 
@@ -53,6 +60,7 @@ class IndexChecker {
 
  private:
   const Group& group_;
+  Finding* finding_;
   uint32_t digest_ = 0;
   bool reported_ = false;
 };

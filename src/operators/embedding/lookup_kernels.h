@@ -1,11 +1,14 @@
 // The kernels of lookups on a GPU. Each function queues what it names.
 #pragma once
 
+#include "compute/memory_access.h"
 #include "device/workspace.h"
 #include "exchange/exchange.h"
 #include "operators/embedding/gpu_tasks.h"
 
 namespace car {
+
+struct EmbeddingBags;
 
 /// The argument that each kernel of one lookup gets besides its task.
 struct LookupCall {
@@ -22,6 +25,10 @@ void pushEmbedding(const Group& group, const LookupCall& call, const EmbeddingTa
                    Stream stream);
 void flaggedEmbedding(const Group& group, const LookupCall& call, const EmbeddingTask& task,
                       Stream stream);
+
+/// Returns the task of a call. `copies` keeps whatever had to be copied.
+BagTask taskOf(const EmbeddingBags& call, const MemoryAccess& memory, Stream stream,
+               std::array<Borrowed, 4>& copies);
 
 /// The elements of the output that one kernel makes.
 struct BagChunk {
@@ -47,9 +54,10 @@ void unpackRows(const EmbeddingTask& task, const std::byte* segments, Stream str
 /// Copies `count` tables to GPU memory, in a way that a graph can replay.
 void uploadTables(const PooledTable* tables, int count, PooledTable* to, Stream stream);
 
-/// These are the GPU's `Pooling::pool` and `finish`. `poolBags` adds to the digest in `own`.
+/// These are the GPU's `Pooling::pool` and `finish`. `poolBags` adds to any digest in `own`. With a
+/// `finding`, it leaves a bad index there instead of reporting it.
 void poolBags(const Group& group, const BagTask& task, const Sums& sums, IndexChecksum* own,
-              Stream stream);
+              Finding* finding, Stream stream);
 void finishBags(const BagTask& task, const std::byte* sums, DType wide, int64_t first,
                 int64_t count, Stream stream);
 

@@ -20,15 +20,13 @@ __global__ void uploadKernel(CAR_PARAMETER SomeTables tables, PooledTable* to) {
 
 // The units are taken table by table, so that the GPU reads few tables at a time.
 template <class A>
-__global__ __launch_bounds__(kThreads,
-                             sizeof(A) == 4 ? 2 : 1) void poolKernel(CAR_PARAMETER Group group,
-                                                                     CAR_PARAMETER BagTask task,
-                                                                     CAR_PARAMETER Sums sums,
-                                                                     IndexChecksum* own) {
+__global__ __launch_bounds__(kThreads, sizeof(A) == 4 ? 2 : 1) void poolKernel(
+    CAR_PARAMETER Group group, CAR_PARAMETER BagTask task, CAR_PARAMETER Sums sums,
+    IndexChecksum* own, Finding* finding) {
   __shared__ WarpPicks picks[kThreads / kWarp];
   const Pool pool(task);
   __syncthreads();
-  IndexChecker checker(group);
+  IndexChecker checker(group, finding);
   const int64_t units = task.batch * task.units;
   for (int64_t number = threadInGrid(); number - laneInWarp() < units; number += threadsInGrid()) {
     const Unit unit = pool.unitByTable(std::min(number, units - 1));
@@ -38,7 +36,9 @@ __global__ __launch_bounds__(kThreads,
     storeElements(sample + unit.from->firstColumn + unit.column, found, 0,
                   number < units ? unit.columns() : 0);
   }
-  checker.addDigestTo(own);
+  if (own != nullptr) {
+    checker.addDigestTo(own);
+  }
 }
 
 template <class A>
@@ -67,9 +67,10 @@ void uploadTables(const PooledTable* tables, int count, PooledTable* to, Stream 
 }
 
 void poolBags(const Group& group, const BagTask& task, const Sums& sums, IndexChecksum* own,
-              Stream stream) {
+              Finding* finding, Stream stream) {
   visitWide(sums.dtype, [&]<class A>(A /*type*/) {
-    launch<poolKernel<A>>(covering(task.batch * task.units, stream), group, task, sums, own);
+    launch<poolKernel<A>>(covering(task.batch * task.units, stream), group, task, sums, own,
+                          finding);
   });
 }
 

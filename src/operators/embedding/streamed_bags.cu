@@ -1,20 +1,12 @@
-// Bags as a streamed two-shot. A warp pools a frame of the sums into shared memory, and sends it
-// from there. When the frame comes back, the warp takes its means and rounds it. If the batch is
-// scattered, a slice is a rank's part of it, and the owner keeps what it has reduced.
+// Bags as a streamed two-shot. When a frame of sums comes back, its warp takes the means and rounds
+// them. If the batch is scattered, a slice is a rank's part of it, and the owner keeps what it has
+// reduced.
 
 #include "algorithms/streamed.cuh"
-#include "operators/embedding/index_checks.cuh"
-#include "operators/embedding/pooling.cuh"
+#include "operators/embedding/bag_frames.cuh"
 
 namespace car {
 namespace {
-
-// The shared memory of one warp.
-template <class Wire>
-struct alignas(kVectorBytes) Room {
-  float frame[Wire::kElements];
-  WarpPicks picks;
-};
 
 template <class Wire>
 class BagFrames {
@@ -32,17 +24,14 @@ class BagFrames {
         digest_(digest),
         samples_(chunk.scatter ? task.batch / group.worldSize : 0) {}
 
-  __device__ static Reduction reduction() { return {DType::kFloat32, ReduceOp::kSum, {}}; }
+  __device__ static Reduction reduction() { return FramePool<Wire>::reduction(); }
   __device__ bool scatters() const { return chunk_.scatter; }
   __device__ static void prefetch(uint32_t /*frame*/) {}
 
   __device__ __forceinline__ Fragment load(uint32_t frame) {
-    const Range range = rangeOf(frame);
-    forEachUnit(range, [&](const Unit& unit, bool active, float* place, int begin, int end) {
-      storeElements(place, pool_.sum<float>(unit, active, room().picks, checker_), begin, end);
-    });
+    const Fragment fragment = pool_.load(rangeOf(frame), checker_);
     checker_.addDigestTo(digest_);
-    return Wire::send(spanOf(buffer(), range), reduction(), 0);
+    return fragment;
   }
 
   __device__ __forceinline__ void storeResult(const Fragment& fragment, uint32_t frame) const {
@@ -54,57 +43,26 @@ class BagFrames {
   }
 
  private:
-  // A range of elements in the whole batch's sums.
-  struct Range {
-    int64_t first;
-    int count;
-  };
-
-  __device__ Range rangeOf(uint32_t frame) const {
+  __device__ SumRange rangeOf(uint32_t frame) const {
     const uint32_t part = chunk_.scatter ? frame / partition_.slice : 0;
     const int64_t inChunk = int64_t{frame - (part * partition_.slice)} * Wire::kElements;
     return {(part * samples_ * task_.width) + chunk_.first + inChunk,
             upTo<Wire::kElements>(chunk_.count - inChunk)};
   }
 
-  __device__ static Room<Wire>& room() {
-    extern __shared__ Vector rooms[];  // NOLINT(readability-redundant-declaration)
-    return reinterpret_cast<Room<Wire>*>(rooms)[threadIdx.x / kWarp];
-  }
-
-  __device__ static float* buffer() { return room().frame; }
-
-  __device__ static LocalSpan spanOf(float* data, const Range& range) {
-    return {reinterpret_cast<std::byte*>(data), static_cast<uint32_t>(range.count * sizeof(float))};
-  }
-
-  // The whole warp calls `body(unit, active, its place in the buffer, begin, end)`. The unit's
-  // columns from `begin` up to `end` are in the range.
-  template <class Body>
-  __device__ __forceinline__ void forEachUnit(const Range& range, const Body& body) const {
-    const int64_t last = pool_.unitWith(range.first + range.count - 1);
-    __syncwarp();
-    for (int64_t first = pool_.unitWith(range.first); first <= last; first += kWarp) {
-      const bool active = first + laneInWarp() <= last;
-      const Unit unit = pool_.unitBySample(active ? first + laneInWarp() : last);
-      const auto at = static_cast<int>(pool_.firstElementOf(unit) - range.first);
-      body(unit, active, buffer() + at, -at, active ? min(unit.columns(), range.count - at) : 0);
-    }
-    __syncwarp();
-  }
-
   // Finishes a frame into the output. `write(to)` must put the frame's sums in `to`.
   template <class Write>
   __device__ __forceinline__ void finish(uint32_t frame, const Write& write) const {
-    const Range range = rangeOf(frame);
+    const SumRange range = rangeOf(frame);
     const int64_t firstSample = group_.rank * samples_;
     const bool done = task_.mode == BagMode::kSum && task_.dtype == DType::kFloat32;
     float* output =
         reinterpret_cast<float*>(task_.output) + range.first - (firstSample * task_.width);
     __syncwarp();
-    write(spanOf(done ? output : buffer(), range));
+    write(pool_.spanOf(done ? output : pool_.buffer(), range));
     if (!done) {
-      forEachUnit(range, [&](const Unit& unit, bool /*active*/, float* place, int begin, int end) {
+      pool_.forEachUnit(range, [&](const Unit& unit, bool /*active*/, float* place, int begin,
+                                   int end) {
         pool_.finish(unit, loadElements<kUnitColumns>(place, begin, end), begin, end, firstSample);
       });
     }
@@ -114,7 +72,7 @@ class BagFrames {
   const BagTask& task_;
   const BagChunk& chunk_;
   const FramePartition& partition_;
-  Pool pool_;
+  FramePool<Wire> pool_;
   IndexChecker checker_;
   uint32_t* digest_;
   /// Each rank's part of a scattered batch has this many samples. Without scattering, it is 0.
@@ -138,13 +96,6 @@ __global__ __launch_bounds__(kMaxThreads, 1) void streamedBagsKernel(
   step.finish(poisonOf(call, task.dtype));
 }
 
-// This many warps fit in every GPU's shared memory, beside the tables and a codec's own.
-template <class Wire>
-constexpr uint32_t maxWarps() {
-  constexpr size_t kLeft = (97 * kKiB) - sizeof(SomeTables) - Wire::kSharedBytes;
-  return std::min<uint32_t>(kLeft / sizeof(Room<Wire>), kMaxWarps);
-}
-
 }  // namespace
 
 int64_t BagChunk::limit(Codec codec, bool scatter, int worldSize) {
@@ -160,10 +111,10 @@ void streamedBags(const Group& group, const LookupCall& call, const BagTask& tas
   visitWire<float>(codec, [&]<class Wire>(std::type_identity<Wire> /*type*/) {
     const auto frames = static_cast<uint32_t>(divideUp<int64_t>(chunk.count, Wire::kElements));
     const FramePartition partition = FramePartition::of<Wire>(
-        group, frames * (chunk.scatter ? group.worldSize : 1), maxWarps<Wire>());
+        group, frames * (chunk.scatter ? group.worldSize : 1), FramePool<Wire>::kMostWarps);
     Launch how = partition.launch(group, stream);
-    how.sharedBytes = partition.warps * sizeof(Room<Wire>);
-    launch<streamedBagsKernel<Wire>, kForGroupsWithHeaps, maxWarps<Wire>() * sizeof(Room<Wire>)>(
+    how.sharedBytes = partition.warps * sizeof(typename FramePool<Wire>::Room);
+    launch<streamedBagsKernel<Wire>, kForGroupsWithHeaps, FramePool<Wire>::kMostSharedBytes>(
         how, group, call, chunk, partition, task);
   });
 }

@@ -21,8 +21,7 @@ __device__ __forceinline__ void addTerm(Packed<A, kLanes>& sums, float weight,
 template <class A, int kLanes>
 __device__ Packed<A, kLanes> spoiled(const Group& group, const FlatExperts& experts,
                                      int64_t position, bool reports) {
-  // The host's page may be gone once the communicator has failed.
-  if (reports && loadRelaxed(&group.state->failed) == 0) {
+  if (reports) {
     reportBadIndex(group, experts.badIndexAt(position));
   }
   return generate<kLanes>([](int /*i*/) { return std::numeric_limits<A>::quiet_NaN(); });

@@ -46,7 +46,8 @@ MoveTask taskOf(const GpuCall& on, const Rearrangement& call, const WireBuffers&
                 .own = spanFor(sent, self),
                 .kept = spanFor(received, self),
                 .longest = 0,
-                .bytePoison = call.output.bytePoison};
+                .bytePoison = call.output.bytePoison,
+                .splits = {termOfSplits(call, self) & TilingChecksum::kMask, 0}};
   size_t longest = wireBytesOf(spec.longest, spec.dtype, spec.codec);
   for (int rank = 0; rank < on.group.worldSize; ++rank) {
     longest = std::max({longest, spanFor(sent, rank).bytes, spanFor(received, rank).bytes});
@@ -75,10 +76,13 @@ void overHeaps(const GpuCall& on, const Rearrangement& call) {
   const MoveTask task = taskOf(on, call, sent, received);
   sent.fill(compute, on.resources.scratch);
   on.awaitPeersInBackground();
-  if (call.method == MoveMethod::kPushed) {
-    pushMoves(on.group, task, call.spec, on.stream);
+  if (call.sentCounts != nullptr) {
+    countedMoves(on.group, task, call.sentCounts, on.stream);
+  } else if (call.spec.kind == Operator::kUnevenAllToAll) {
+    unevenMoves(on.group, task, call.spec, mostPushedBytes(on.resources.topology), on.stream);
   } else {
-    streamMoves(on.group, task, call.spec, termOfSplits(call, on.group.rank), on.stream);
+    (call.method == MoveMethod::kPushed ? pushMoves : streamMoves)(on.group, task, call.spec,
+                                                                   on.stream);
   }
   deliver(on, call, received);
   if (call.spec.codec != Codec::kNone) {

@@ -1,6 +1,7 @@
-// The device code that the two kernels of move_kernels.h share.
+// The device code that the kernels of move_kernels.h share.
 #pragma once
 
+#include "device/header.cuh"
 #include "operators/redistribute/move_kernels.h"
 #include "operators/redistribute/pitched_span.cuh"
 
@@ -11,6 +12,15 @@ struct Copied {};
 
 template <class T>
 inline constexpr bool kReduces = !std::is_same_v<T, Copied>;
+
+/// All threads of a block, or its first warp, call this.
+__device__ inline void receiveAndCheckSplits(Step& step,
+                                             const HeaderExchange<ChecksumTerm>& headers,
+                                             const MoveTask& task) {
+  if (step.thread() < kWarp) {
+    checkTiling(step, task.splits, headers.receive().term, Cause::kOtherSplits);
+  }
+}
 
 /// A `Poison` for `Step::finish`, which fills all parts that this rank receives or keeps.
 struct PoisonParts {

@@ -24,6 +24,9 @@ struct Rearrangement {
   MoveSpec spec;
   Signature signature{};
   MoveMethod method{};
+  /// An all-to-all without a codec may have a count for each rank, in the device's memory. Only
+  /// that many elements of a flat part then need arrive. NCCL sends whole parts all the same.
+  const int64_t* sentCounts = nullptr;
 };
 
 Rearrangement checkedReduceScatter(const TensorView& input, const TensorView& output,

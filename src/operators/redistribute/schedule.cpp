@@ -9,36 +9,45 @@ MoveMethod overHeaps(const Topology& topology, const MoveSpec& spec) {
   if (spec.reduces() && spec.codec != Codec::kNone) {
     return MoveMethod::kStaged;
   }
-  const size_t limit = std::min(partPushLimit(topology.worldSize), rowsPushedUpTo(topology));
-  const bool push = spec.kind != Operator::kUnevenAllToAll && topology.hasBlockForHeaders() &&
+  const bool push = spec.kind != Operator::kUnevenAllToAll &&
                     (!spec.reduces() || isFloating(spec.dtype)) &&
-                    wireBytesOf(spec.longest, spec.dtype, spec.codec) <= limit;
+                    wireBytesOf(spec.longest, spec.dtype, spec.codec) <= mostPushedBytes(topology);
   return push ? MoveMethod::kPushed : MoveMethod::kStreamed;
 }
 
 }  // namespace
+
+std::optional<size_t> mostPushedBytes(const Topology& topology) {
+  if (!topology.hasBlockForHeaders()) {
+    return std::nullopt;
+  }
+  return std::min(partPushLimit(topology.worldSize), rowsPushedUpTo(topology));
+}
 
 size_t wireBytesOf(int64_t count, DType dtype, Codec codec) {
   return codec == Codec::kNone ? count * elementBytes(dtype)
                                : roundUp<size_t>(codeBytes(codec, count), kVectorBytes);
 }
 
-MoveSchedule schedule(const Topology& topology, const MoveSpec& spec) {
-  if (topology.device == DeviceType::kCpu || topology.worldSize == 1) {
+MoveSchedule schedule(const Topology& topology, const MoveSpec& spec, Route route) {
+  if (topology.isLocal()) {
     return {Route::kCustom, MoveMethod::kStaged};
   }
-  const MoveSchedule custom{Route::kCustom, overHeaps(topology, spec)};
-  if (!spec.reduces()) {
-    const Route route = spec.kind == Operator::kUnevenAllToAll
-                            ? fusedRoute(topology, 1)
-                            : moveRoute(topology, spec.whole * elementBytes(spec.dtype));
-    return route == Route::kCustom ? custom : MoveSchedule{route, MoveMethod::kWhole};
+  return {route, route == Route::kCustom ? overHeaps(topology, spec) : MoveMethod::kWhole};
+}
+
+MoveSchedule schedule(const Topology& topology, const MoveSpec& spec) {
+  if (topology.isLocal() || !spec.reduces()) {
+    return schedule(topology, spec,
+                    spec.kind == Operator::kUnevenAllToAll
+                        ? fusedRoute(topology, 1)
+                        : moveRoute(topology, spec.whole * elementBytes(spec.dtype)));
   }
   const Schedule ofAllreduce = schedule(
       topology,
       AllreduceSpec{.count = spec.whole, .dtype = spec.dtype, .op = spec.op, .codec = spec.codec});
   if (ofAllreduce.route == Route::kCustom) {
-    return custom;
+    return {Route::kCustom, overHeaps(topology, spec)};
   }
   const bool ncclReduces =
       spec.isEven(topology.worldSize) && ofAllreduce.method == Method::kNcclAllreduce;

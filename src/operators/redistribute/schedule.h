@@ -1,6 +1,8 @@
 // How a reduce-scatter, an allgather, an all-to-all or a broadcast is carried out.
 #pragma once
 
+#include <optional>
+
 #include "plan/planner.h"
 
 namespace car {
@@ -39,9 +41,15 @@ constexpr size_t partPushLimit(int worldSize) {
   return worldSize <= 2 ? kMiB : twoShotPushLimit(worldSize) / worldSize;
 }
 
+/// Returns the most bytes of a part that this group pushes, unless it pushes none.
+std::optional<size_t> mostPushedBytes(const Topology& topology);
+
 /// Returns the bytes of a part of `count` elements that travels whole. Codes are padded to vectors.
 size_t wireBytesOf(int64_t count, DType dtype, Codec codec);
 
 MoveSchedule schedule(const Topology& topology, const MoveSpec& spec);
+
+/// This form is for a call that reduces nothing, and whose route has been chosen.
+MoveSchedule schedule(const Topology& topology, const MoveSpec& spec, Route route);
 
 }  // namespace car

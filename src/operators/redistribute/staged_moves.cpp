@@ -34,6 +34,20 @@ int64_t compareSizes(const Rearrangement& call, const Steps& steps) {
   return std::ranges::max(all, {}, &Sizes::sent).sent;
 }
 
+// Cuts the parts down to their senders' counts, and returns the count of any rank's longest.
+int64_t cutToCounts(Rearrangement& call, const Steps& steps) {
+  const size_t ranks = steps.worldSize;
+  std::vector<int64_t> all(ranks * ranks);
+  std::copy_n(call.sentCounts, ranks, &all[steps.rank * ranks]);
+  steps.allGather(all.data(), ranks * sizeof(int64_t));
+  for (size_t peer = 0; peer < ranks; ++peer) {
+    call.sent[peer].count = std::min(call.sent[peer].count, call.sentCounts[peer]);
+    call.received[peer].count =
+        std::min(call.received[peer].count, all[(peer * ranks) + steps.rank]);
+  }
+  return std::ranges::max(all);
+}
+
 // Each scratch buffer has a slot for each rank.
 class StagedMove {
  public:
@@ -165,6 +179,12 @@ class StagedMove {
 }  // namespace
 
 void Rearrangement::runInSteps(const Steps& steps) const {
+  if (sentCounts != nullptr && steps.topology.device == DeviceType::kCpu) {
+    Rearrangement cut = *this;
+    const int64_t longest = cutToCounts(cut, steps);
+    StagedMove(cut, steps).run(longest);
+    return;
+  }
   const bool uneven = spec.kind == Operator::kUnevenAllToAll;
   StagedMove(*this, steps).run(uneven ? compareSizes(*this, steps) : spec.longest);
 }

@@ -1,29 +1,20 @@
-// Moves parts of any size, in rounds. In round t, a block
-//
-// 1. copies its vectors of the next chunk of each peer's part to half t % 2 of its staging area;
-// 2. tells the peers' blocks of its number, and hears the same from them;
-// 3. reads its vectors of their chunks, and stores or reduces them.
-//
-// Two ranks take only the rounds that their parts for each other need. So no rank has to know the
-// sizes of an uneven all-to-all between the others.
+// Moves parts of any size, in the rounds of device/rounds.cuh.
 
 #include "compute/launch.cuh"
 #include "compute/vector.cuh"
-#include "device/pull.cuh"
+#include "device/rounds.cuh"
 #include "exchange/exchange.h"
-#include "operators/redistribute/moves.cuh"
+#include "operators/redistribute/pusher.cuh"
 
 namespace car {
 namespace {
 
 struct Streaming {
-  /// A chunk has `chunk` vectors. Peer p needs `rounds[p]` rounds, and none more than `mostRounds`.
+  /// A chunk has `chunk` vectors. The parts for rank r and from it need `rounds[r]` rounds.
   uint32_t chunk;
   uint32_t rounds[kMaxPeers];
-  uint32_t mostRounds;
   /// Whether all peers read the first of `sent`.
   bool isShared;
-  TilingChecksum splits;
 };
 
 class Round {
@@ -100,6 +91,21 @@ class Round {
   uint32_t half_;
 };
 
+// `meanwhile` runs while the header is on its way.
+template <class T, class Meanwhile>
+__device__ __forceinline__ void streamParts(Step& step, const MoveTask& task, const Streaming& plan,
+                                            const Meanwhile& meanwhile) {
+  const HeaderExchange<ChecksumTerm> headers(step, task.signature);
+  headers.send({task.splits.term});
+  meanwhile();
+  const uint32_t rounds = step.thread() < kMaxPeers ? plan.rounds[step.thread()] : 0;
+  moveInRounds(
+      step, rounds, [&](uint32_t number) { Round(step.group(), task, plan, number).stage(); },
+      [&](uint32_t /*rounds*/) { receiveAndCheckSplits(step, headers, task); },
+      [&](uint32_t number) { Round(step.group(), task, plan, number).read<T>(); });
+  closeReads(step, rounds > 0);
+}
+
 template <class T>
 __global__ __launch_bounds__(kMaxThreads,
                              1) void streamedMovesKernel(CAR_PARAMETER Group group,
@@ -107,37 +113,49 @@ __global__ __launch_bounds__(kMaxThreads,
                                                          CAR_PARAMETER Streaming plan) {
   pdlWait();
   Step step(group);
-  const int peer = static_cast<int>(threadIdx.x);
-  const HeaderExchange<ChecksumTerm> headers(step, task.signature);
-  headers.send({plan.splits.term});
-  for (uint32_t number = 0; number < plan.mostRounds; ++number) {
-    const Round round(group, task, plan, number);
-    step.stall(Point::kSend);
-    if (step.ok()) {
-      round.stage();
-    }
-    const bool signals = step.sync() && step.isPeer(peer) && number < plan.rounds[peer];
-    if (signals) {
-      announceRounds(step, peer, number + 1);
-    }
-    if (number == 0 && peer < kWarp) {
-      checkTiling(step, plan.splits, headers.receive().term, Cause::kOtherSplits);
-    }
-    if (signals) {
-      awaitRounds(step, peer, number + 1);
-    }
-    if (!step.sync()) {
-      break;
-    }
-    step.stall(Point::kRead);
-    round.read<T>();
-  }
-  closeInputs(step);
+  streamParts<T>(step, task, plan, [] {});
   step.finish(PoisonParts{task});
+}
+
+struct PoisonBoth {
+  __device__ void operator()(uint32_t thread, uint32_t threads) const {
+    streamed(thread, threads);
+    pushed(thread, threads);
+  }
+
+  PoisonParts streamed;
+  PoisonParts pushed;
+};
+
+// Each peer's parts are in one of the two tasks.
+template <int kCapacity>
+__global__ __launch_bounds__(kMaxThreads, 1) void mixedMovesKernel(CAR_PARAMETER Group group,
+                                                                   CAR_PARAMETER MoveTask streamed,
+                                                                   CAR_PARAMETER Streaming plan,
+                                                                   CAR_PARAMETER MoveTask pushed,
+                                                                   CAR_PARAMETER Items items) {
+  pdlWait();
+  Step step(group);
+  const Pusher<Copied, kCapacity> pusher(step, group, pushed);
+  const auto forEachItem = [&](const auto& body) {
+#pragma unroll 1
+    for (uint32_t number = threadInGrid(); number < items.count; number += threadsInGrid()) {
+      body(items.at(group, number));
+    }
+  };
+  streamParts<Copied>(step, streamed, plan, [&] {
+    forEachItem([&](Item item) { pusher.send(item, loadToSend(group, pushed, item)); });
+  });
+  forEachItem([&](Item item) { pusher.receive(item); });
+  step.finish(PoisonBoth{{streamed}, {pushed}});
 }
 
 uint32_t chunkVectors(int worldSize) {
   return pieceBytesIn({nullptr, kChunkBytes / 2}, worldSize) / kVectorBytes;
+}
+
+uint32_t roundsFor(const Group& group, uint32_t vectors) {
+  return std::max(divideUp(vectors, chunkVectors(group.worldSize)), 1U);
 }
 
 }  // namespace
@@ -146,38 +164,53 @@ size_t streamedPartLimit(int worldSize) {
   return ((size_t{1} << kRoundBits) - 1) * chunkVectors(worldSize) * kVectorBytes;
 }
 
-void streamMoves(const Group& group, MoveTask task, const MoveSpec& spec, uint64_t term,
-                 Stream stream) {
-  const bool uneven = spec.kind == Operator::kUnevenAllToAll;
-  Streaming plan{.chunk = chunkVectors(group.worldSize),
-                 .rounds = {},
-                 .mostRounds = 0,
-                 .isShared = spec.kind == Operator::kAllGather || spec.kind == Operator::kBroadcast,
-                 .splits = {term & TilingChecksum::kMask, 0}};
-  const auto roundsFor = [&](uint32_t vectors) {
-    return std::max(divideUp(vectors, plan.chunk), 1U);
-  };
-  plan.mostRounds = roundsFor(task.longest);
-  for (int peer = 0; peer < group.worldSize; ++peer) {
-    plan.rounds[peer] =
-        uneven ? roundsFor(std::max(task.sent[peer].vectors(), task.received[peer].vectors()))
-               : plan.mostRounds;
-  }
+void streamMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream) {
+  Streaming plan{
+      .chunk = chunkVectors(group.worldSize),
+      .rounds = {},
+      .isShared = spec.kind == Operator::kAllGather || spec.kind == Operator::kBroadcast};
+  std::fill_n(plan.rounds, group.worldSize, roundsFor(group, task.longest));
+  MoveTask streamed = task;
   if (plan.isShared) {
-    const PitchedSpan shared = task.sent[(group.rank + 1) % group.worldSize];
-    std::ranges::fill(task.sent, PitchedSpan{});
-    task.sent[0] = shared;
+    std::ranges::fill(streamed.sent, PitchedSpan{});
+    streamed.sent[0] = task.sent[group.peerAt(0)];
   }
-  // All ranks must have the same grid, so an uneven all-to-all takes the largest.
   const uint32_t blocks =
-      uneven
-          ? group.maxBlocks
-          : std::clamp<uint32_t>(divideUp<uint32_t>(task.longest, kMaxThreads), 1, group.maxBlocks);
+      std::clamp<uint32_t>(divideUp<uint32_t>(task.longest, kMaxThreads), 1, group.maxBlocks);
   const auto of = [&]<class T>(T /*type*/) {
     launch<streamedMovesKernel<T>, kForGroupsWithHeaps>(
-        {blocks, kMaxThreads, stream, group.dependentLaunch}, group, task, plan);
+        {blocks, kMaxThreads, stream, group.dependentLaunch}, group, streamed, plan);
   };
   spec.reduces() ? visit(spec.dtype, of) : of(Copied{});
+}
+
+void unevenMoves(const Group& group, const MoveTask& task, const MoveSpec& spec,
+                 std::optional<size_t> pushedBytes, Stream stream) {
+  if (size_t{task.longest} * kVectorBytes <= pushedBytes) {
+    pushMoves(group, task, spec, stream);
+    return;
+  }
+  Streaming plan{.chunk = chunkVectors(group.worldSize), .rounds = {}, .isShared = false};
+  plan.rounds[group.rank] = roundsFor(group, task.own.vectors());
+  MoveTask streamed = task;
+  MoveTask pushed{.reduction = task.reduction, .bytePoison = task.bytePoison};
+  for (int peerIndex = 0; peerIndex < group.worldSize - 1; ++peerIndex) {
+    const int peer = group.peerAt(peerIndex);
+    const uint32_t vectors = std::max(task.sent[peer].vectors(), task.received[peer].vectors());
+    if (size_t{vectors} * kVectorBytes <= pushedBytes) {
+      std::swap(pushed.sent[peer], streamed.sent[peer]);
+      std::swap(pushed.received[peer], streamed.received[peer]);
+      pushed.longest = std::max(pushed.longest, vectors);
+    } else {
+      plan.rounds[peer] = roundsFor(group, vectors);
+    }
+  }
+  // Ranks that stream to each other must have the same grid, so they take the largest.
+  withCapacity(group.worldSize, [&]<int kCapacity>() {
+    launch<mixedMovesKernel<kCapacity>, kCapacity>(
+        {group.maxBlocks, kMaxThreads, stream, group.dependentLaunch}, group, streamed, plan,
+        pushed, Items::of(pushed, group.worldSize - 1));
+  });
 }
 
 }  // namespace car
