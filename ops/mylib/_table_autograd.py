@@ -17,16 +17,8 @@ from mylib._table_shapes import layout_of
 _MOST_JOINED_ELEMENTS = 2**23
 
 
-class Table(NamedTuple):
-    row_offset: int
-    num_rows: int
-    format: str = "dense"
-    padding_idx: int | None = None
-    mean: bool = False
-
-
 class Lookup(NamedTuple):
-    tables: Sequence[Table]
+    tables: Tables
     group_name: str
     dims: Sequence[int] | None = None
     """Of the tables, if there are several."""
@@ -95,28 +87,31 @@ class Differentiated(torch.autograd.Function):
 
         batch, dims = grad.shape[0], lookup.dims or [grad.shape[1]]
         columns = list(itertools.accumulate(dims, initial=0))
-        # The gradient of the weights reads each shard, and so takes the tables one by one.
-        kinds = [
-            number if for_weights else (dims[number], shard.dtype, for_shards[number])
-            for number, shard in enumerate(shards)
+        kinds = [(dims[at], shard.dtype, for_shards[at]) for at, shard in enumerate(shards)]
+        # Only a dense gradient takes memory in proportion to its shard.
+        sizes = [
+            shard.numel() if is_wanted and not lookup.sparse else 0
+            for shard, is_wanted in zip(shards, for_shards, strict=True)
         ]
         shard_grads: list[Tensor | None] = []
         weights_grads = []
-        for run in _runs_of(kinds, [0 if lookup.sparse else shard.numel() for shard in shards]):
+        for run in _runs_of(kinds, sizes):
             if not (is_wanted := for_shards[run.start]) and not for_weights:
                 shard_grads += [None] * len(shards[run])
                 continue
-            row_offsets, num_rows, *others = zip(*lookup.tables[run], strict=True)
-            tables = Tables(list(row_offsets), list(num_rows), *(each[0] for each in others))
+            tables = lookup.tables.part(run)
             part = grad[:, columns[run.start] : columns[run.stop]]
             starts = offsets[run.start * batch : run.stop * batch + 1]
             arguments = part, shards[run], indices, starts, weights, for_weights
             if lookup.sparse and is_wanted:
                 grads, weights_grad = sparse_gradients(*arguments, tables)
             else:
-                joined, weights_grad = dense_gradients(*arguments, is_wanted, *tables)
+                row_offsets, num_rows, formats, *options = tables
+                joined, weights_grad = dense_gradients(
+                    *arguments, is_wanted, row_offsets, num_rows, ",".join(formats), *options
+                )
                 grads = _parted(joined, shards[run]) if is_wanted else []
-            shard_grads += grads or [None]
+            shard_grads += grads or [None] * len(shards[run])
             weights_grads.append(weights_grad)
 
         total = None
@@ -134,7 +129,7 @@ class Differentiated(torch.autograd.Function):
 def _embedding(
     shard: Tensor, indices: Tensor, row_offset: int, num_rows: int, **options: Any
 ) -> tuple[Any, ...]:
-    lookup = Lookup([Table(row_offset, num_rows)], options.get("group_name", ""))
+    lookup = Lookup(Tables([row_offset], [num_rows], ["dense"]), options.get("group_name", ""))
     return lookup, indices, None, None, shard
 
 
@@ -149,7 +144,7 @@ def _embedding_bag(
 ) -> tuple[Any, ...]:
     format, mean = options.get("format", "dense"), options.get("mode") == "mean"
     lookup = Lookup(
-        [Table(row_offset, num_rows, format, options.get("padding_idx"), mean)],
+        Tables([row_offset], [num_rows], [format], options.get("padding_idx"), mean),
         options.get("group_name", ""),
         include_last_offset=options.get("include_last_offset", False),
     )
@@ -166,9 +161,8 @@ def _embedding_bags(
     **options: Any,
 ) -> tuple[Any, ...]:
     formats, dims = layout_of(shards, options)
-    mean = options.get("mode") == "mean"
     lookup = Lookup(
-        [Table(*each, mean=mean) for each in zip(row_offsets, num_rows, formats, strict=False)],
+        Tables(row_offsets, num_rows, formats, mean=options.get("mode") == "mean"),
         options.get("group_name", ""),
         dims,
         scatter_world_size=options.get("scatter_world_size"),

@@ -18,10 +18,29 @@ class Tables(NamedTuple):
 
     row_offsets: Sequence[int]
     num_rows: Sequence[int]
-    format: str = "dense"
+    formats: Sequence[str]
     padding_idx: int | None = None
     """Only a single table has one."""
     mean: bool = False
+
+    def part(self, run: slice) -> "Tables":
+        return self._replace(
+            row_offsets=self.row_offsets[run],
+            num_rows=self.num_rows[run],
+            formats=self.formats[run],
+        )
+
+
+class _RowGradients(NamedTuple):
+    """It has an entry for each use of a row, so rows repeat."""
+
+    rows: Tensor
+    """Each is counted from the start of its own shard."""
+    joined_rows: Tensor
+    values: Tensor
+    counts: list[int] | None
+    """If the entries are sorted by table, this says how many each table has."""
+    weights_grad: Tensor
 
 
 def _summed_in(grad: Tensor, shard: Tensor) -> torch.dtype:
@@ -43,6 +62,28 @@ def _of_each(table: Tensor, columns: list[list[int]]) -> Sequence[Tensor | int]:
     return table.new_tensor(columns)[:, table].unbind()
 
 
+def _read(
+    shards: Sequence[Tensor],
+    formats: Sequence[str],
+    dim: int,
+    table: Tensor,
+    rows: Tensor,
+    counts: list[int] | None,
+) -> Tensor:
+    """Returns the values of `rows`, each from the shard that `table` names."""
+    if counts is not None:
+        parts = zip(shards, rows.split(counts), formats, strict=True)
+        found = [dequantize(shard[its_rows], format, dim) for shard, its_rows, format in parts]
+        return torch.cat(found) if len(found) > 1 else found[0]
+    # Without counts, each shard is read for every entry, and only its own entries are kept.
+    values = shards[0].new_zeros(len(rows), dim)
+    for number, (shard, format) in enumerate(zip(shards, formats, strict=True)):
+        if len(shard):
+            its_values = dequantize(shard[rows.clamp(0, len(shard) - 1)], format, dim)
+            values = its_values.where(table[:, None] == number, values)
+    return values
+
+
 def _row_gradients(
     grad: Tensor,
     shards: Sequence[Tensor],
@@ -51,9 +92,9 @@ def _row_gradients(
     weights: Tensor | None,
     tables: Tables,
     for_weights: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns rows of the joined shards, with repeats and table by table, the gradient of each, and
-    that of the weights.
+    sparse: bool = False,
+) -> _RowGradients:
+    """Finds this rank's rows among the indices, their gradients, and that of the weights.
 
     `offsets` ends with the last bag's end, and need not start at 0. On a GPU it may be bad.
     """
@@ -78,26 +119,36 @@ def _row_gradients(
         min(begin + len(shard), rows)
         for begin, shard, rows in zip(tables.row_offsets, shards, tables.num_rows, strict=True)
     ]
-    begin, end, start = _of_each(bags // max(batch, 1), [[*tables.row_offsets], ends, starts[:-1]])
+    table = bags // max(batch, 1)
+    begin, end, start = _of_each(table, [[*tables.row_offsets], ends, starts[:-1]])
     own = counted & (chosen >= begin) & (chosen < end)
-    rows = chosen - begin + start
+    rows = chosen - begin
+    joined_rows, counts = rows + start, None
     if fixed:
-        rows = torch.where(own, rows, places % max(starts[-1], 1))
+        joined_rows = joined_rows.where(own, places % max(starts[-1], 1))
     else:
         (kept,) = own.nonzero(as_tuple=True)
-        rows, places, bags, own = rows[kept], places[kept], bags[kept], own[kept]
+        if len(shards) == 1:
+            counts = [len(kept)]
+        elif for_weights or sparse:
+            # Bad offsets on a GPU may have mixed the tables up.
+            in_order, order = table[kept].sort(stable=True)
+            kept, counts = kept[order], in_order.bincount(minlength=len(shards)).tolist()
+        rows, joined_rows, table, places, bags, own = (
+            each[kept] for each in (rows, joined_rows, table, places, bags, own)
+        )
 
-    by_table = grad.unflatten(1, (len(shards), dim))
-    values = by_table[bags % max(batch, 1), bags // max(batch, 1)].to(wide)
+    values = grad.unflatten(1, (len(shards), dim))[bags % max(batch, 1), table].to(wide)
     if for_weights:
-        (shard,) = shards
-        products = values * dequantize(shard[rows], tables.format, dim)
+        products = values * _read(shards, tables.formats, dim, table, rows, counts)
         weights_grad[places] = products.sum(1).where(own, 0)
     if weights is not None:
         values = values * weights[places, None].to(wide)
     if sizes is not None:
         values = values / sizes[bags, None]
-    return rows, values.where(own[:, None], 0) if fixed else values, weights_grad
+    if fixed:
+        values = values.where(own[:, None], 0)
+    return _RowGradients(rows, joined_rows, values, counts, weights_grad)
 
 
 def sparse_gradients(
@@ -109,22 +160,16 @@ def sparse_gradients(
     for_weights: bool,
     tables: Tables,
 ) -> tuple[list[Tensor], Tensor]:
-    """Those of the shards, with repeated rows, and that of the weights, which needs one table."""
+    """Returns the shards' gradients, with repeated rows, and that of the weights."""
     if is_capturing(grad):
         raise RuntimeError(
             "a sparse gradient cannot be captured in a CUDA graph, since its size depends on the "
             "indices; use sparse=False"
         )
-    rows, values, weights_grad = _row_gradients(
-        grad, shards, indices, offsets, weights, tables, for_weights
+    rows, _, values, counts, weights_grad = _row_gradients(
+        grad, shards, indices, offsets, weights, tables, for_weights, sparse=True
     )
-    values, counts = values.to(shards[0].dtype), [len(rows)]
-    if len(shards) > 1:
-        starts = rows.new_tensor(list(itertools.accumulate(map(len, shards), initial=0)))
-        # Bad offsets on a GPU may have mixed the tables up.
-        table, order = (torch.searchsorted(starts, rows, right=True) - 1).sort(stable=True)
-        rows, values = rows[order] - starts[table], values[order]
-        counts = table.bincount(minlength=len(shards)).tolist()
+    values = values.to(shards[0].dtype)
     parts = zip(rows[None].split(counts, 1), values.split(counts), shards, strict=True)
     return [
         torch.sparse_coo_tensor(its_rows, its_values, shard.shape, check_invariants=False)
@@ -148,10 +193,14 @@ def dense_gradients(
     padding_idx: int | None,
     mean: bool,
 ) -> tuple[Tensor, Tensor]:
-    """That of the joined shards, and that of the weights, which needs one table. One that is not
-    wanted is empty."""
-    tables = Tables(row_offsets, num_rows, format, padding_idx, mean)
-    rows, values, weights_grad = _row_gradients(
+    """Returns the gradient of the joined shards and that of the weights. One that is not wanted is
+    empty.
+
+    `format` names each shard's format, with commas between them. Only the weights' gradient uses
+    it. Cached backward graphs call this operator, so its schema must stay as it is.
+    """
+    tables = Tables(row_offsets, num_rows, format.split(","), padding_idx, mean)
+    _, rows, values, _, weights_grad = _row_gradients(
         grad, shards, indices, offsets, weights, tables, for_weights
     )
     if not for_shards:
@@ -199,7 +248,7 @@ def _gradients_of_one_table(
     padding_idx: int | None,
     mean: bool,
 ) -> tuple[Tensor, Tensor]:
-    tables = Tables([row_offset], [num_rows], format, padding_idx, mean)
+    tables = [row_offset], [num_rows], format, padding_idx, mean
     return dense_gradients(
         grad, [shard], indices, offsets, weights, for_weights, for_shard, *tables
     )

@@ -1,13 +1,16 @@
 """The table operators under autograd and torch.compile. Each rank's output is its own."""
 
+import collections
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from mylib import _table_gradients
 from mylib.testing import on_ranks
 from reference import inputs
 from reference_tables import (
@@ -121,6 +124,103 @@ def test_neighbouring_tables_of_one_width_share_a_backward(ctx, mode, sparse):
         close(shard.grad.to_dense(), shard_of(ctx, table.grad)[0])
 
 
+def capturing(is_on):
+    """The backward takes the branch for CUDA graphs, on any device."""
+    return mock.patch.object(_table_gradients, "is_capturing", return_value=is_on)
+
+
+@pytest.mark.parametrize("how", ["dense", "sparse", "captured", "compiled"])
+@on_ranks(3, timeout=600)
+def test_the_weights_of_neighbouring_tables(ctx, how):
+    """Tables 3 and 4 are frozen, and some shards are empty."""
+    shapes = [
+        *((rows, 8, "dense") for rows in (7, 1, 30, 5, 12)),
+        *((1 + 4 * i, 8, format) for i, format in enumerate(FORMATS[1:])),
+        *((rows, 4, format) for format in ("tbe4", "dense") for rows in (1, 2)),
+    ]
+    rows, dims, formats = zip(*shapes, strict=True)
+    made = [make_table(*shape, seed=i) for i, shape in enumerate(shapes)]
+    shards, begins = zip(*(shard_of(ctx, stored) for stored, _, _ in made), strict=True)
+    tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards)
+    own[3:5] = shards[3:5]
+    bags = [make_bags(5, count, seed=i) for i, count in enumerate(rows)]
+    indices, offsets = join(bags)
+    theirs, ours = leaves(*[torch.randn(len(indices), **seeded(2))] * 2)
+    grads = inputs(ctx, (5, sum(dims)))
+    parts = zip(tables, bags, theirs.split([len(bag[0]) for bag in bags]), strict=True)
+    torch.cat([pooled(table, *bag, w) for table, bag, w in parts], 1).backward(sum(grads))
+
+    options = {"formats": formats, "embedding_dims": dims, "sparse": how == "sparse"}
+
+    def lookup(shards, weights):
+        return embedding_bags(shards, indices, offsets, begins, rows, weights, **options)
+
+    torch._dynamo.reset()
+    function = torch.compile(lookup, fullgraph=True) if how == "compiled" else lookup
+    with capturing(how == "captured"):
+        function(own, ours).backward(grads[ctx.rank])
+    places = zip(bags, begins, shards, strict=True)
+    is_own = [(bag[0] >= begin) & (bag[0] < begin + len(shard)) for bag, begin, shard in places]
+    close(ours.grad, theirs.grad * torch.cat(is_own))
+    for shard, table in zip(own, tables, strict=True):
+        if shard.requires_grad:
+            assert shard.grad.is_sparse == (how == "sparse")
+            close(shard.grad.to_dense(), shard_of(ctx, table.grad)[0])
+
+
+def operators_of_backward(formats, rows=9, sparse=False):
+    """Counts the operators of a backward with weights, but not those that torch's own call."""
+    count = len(formats)
+    shards = leaves(*(make_table(rows, 8, format)[0] for format in formats))
+    indices, offsets = join([make_bags(5, rows)] * count)
+    (weights,) = leaves(torch.ones(len(indices)))
+    options = {"formats": formats, "embedding_dims": [8] * count, "sparse": sparse}
+    arguments = shards, indices, offsets, [0] * count, [rows] * count, weights
+    loss = embedding_bags(*arguments, **options).sum()
+    with torch.profiler.profile() as profile:
+        torch.autograd.grad(loss, [x for x in (weights, *shards) if x.requires_grad])
+
+    def is_aten(event):
+        return event is not None and event.name.startswith("aten::")
+
+    events = [e for e in profile.events() if is_aten(e) and not is_aten(e.cpu_parent)]
+    return collections.Counter(e.name.removeprefix("aten::") for e in events)
+
+
+@on_ranks(1)
+def test_only_the_reads_grow_with_the_tables(ctx):
+    def growth(formats, **options):
+        few, many = (operators_of_backward(formats * n, **options) for n in (2, 6))
+        # On a GPU the test itself copies each gradient to the host.
+        return {name: n for name, n in (many - few).items() if name != "to"}
+
+    assert growth(["dense"]) == {"index": 4}
+    assert growth(["dense"], sparse=True) == {"index": 4, "sparse_coo_tensor": 4}
+    quantized = growth(FORMATS[1:])
+    assert quantized["index"] == 4 * len(FORMATS[1:])
+    assert not {"searchsorted", "nonzero", "bincount", "sort", "sum", "new_zeros"} & {*quantized}
+
+
+@on_ranks(1)
+def test_frozen_tables_share_a_backward_whatever_their_size(ctx):
+    with mock.patch("mylib._table_autograd._MOST_JOINED_ELEMENTS", 1):
+        assert operators_of_backward(FORMATS[1:])["searchsorted"] == 1
+
+
+@pytest.mark.parametrize("format", ["dense", "tbe4"])
+def test_a_captured_backward_needs_no_data_on_the_host(format):
+    """Meta tensors have no data, so a size that depends on it raises an error."""
+    shard = make_table(9, 8, format)[0].to("meta")
+    indices, offsets = (each.to("meta") for each in join([make_bags(5, 9)] * 3))
+    grad, weights = torch.empty(5, 24, device="meta"), torch.empty(len(indices), device="meta")
+    tables = _table_gradients.Tables([0] * 3, [9] * 3, [format] * 3)
+    with capturing(True), mock.patch.object(torch.Tensor, "new_tensor", side_effect=AssertionError):
+        found = _table_gradients._row_gradients(
+            grad, [shard, shard[:0], shard], indices, offsets, weights, tables, True
+        )
+    assert found.values.shape == (len(indices), 8)
+
+
 @on_ranks(1)
 def test_a_backward_needs_little_memory_besides_the_gradients(ctx):
     tables = [torch.zeros(2**15, 64, dtype=torch.bfloat16).requires_grad_() for _ in range(12)]
@@ -143,6 +243,22 @@ def test_the_operator_that_cached_backward_graphs_call():
         grad, shard, *bags, True, False, 2, 4, "dense", None, False
     )
     assert found.tolist() == [[10], [11]]
+
+
+def test_the_joined_operator_that_cached_backward_graphs_call():
+    """They name one format, and ask for the weights' gradient only with one table."""
+    joined = torch.ops._mylib.joined_bag_gradients
+    grad, shard = torch.tensor([[1.0, 10.0]]), torch.tensor([[2.0], [3.0]])
+    indices, offsets, weights = torch.tensor([1, 0, 1]), torch.tensor([0, 1, 3]), torch.ones(3)
+    options = "dense", None, False
+    found, _ = joined(
+        grad, [shard] * 2, indices, offsets, weights, False, True, [0, 0], [2, 2], *options
+    )
+    assert found.tolist() == [[0], [1], [10], [10]]
+    _, found = joined(
+        grad[:, 1:], [shard], indices, offsets[1:], weights, True, False, [0], [2], *options
+    )
+    assert found.tolist() == [0, 20, 30]
 
 
 def tangle(shard, indices, begin, rank):

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from mylib._native import public
-from mylib._table_autograd import Differentiated, Lookup, Table
+from mylib._table_autograd import Differentiated, Lookup
+from mylib._table_gradients import Tables
 
 
 def lookup(
@@ -44,9 +45,9 @@ def lookup(
             **options,
         )
 
-    table = Table(row_offset, num_rows, format, padding_idx, mode == "mean")
+    tables = Tables([row_offset], [num_rows], [format], padding_idx, mode == "mean")
     described = Lookup(
-        [table], group_name, include_last_offset=include_last_offset, one_loss=True, sparse=sparse
+        tables, group_name, include_last_offset=include_last_offset, one_loss=True, sparse=sparse
     )
     return Differentiated.apply(run, described, indices, offsets, weights, weight)
 
