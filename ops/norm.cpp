@@ -110,7 +110,7 @@ std::pair<Tensor, Tensor> newBlocks(const Tensor& input, const car::BlockOutput&
   shape.back() = shapes.codeColumns;
   Tensor codes = input.empty(shape, shapes.codeColumns < width ? bytes : fp8);
   shape.back() = shapes.scaleColumns;
-  if (output.scaleLayout == car::ScaleLayout::kSwizzled) {
+  if (output.scaleLayout != car::ScaleLayout::kLinear) {
     shape = {shapes.scaleRows, shapes.scaleColumns};
   }
   return {std::move(codes),
@@ -128,7 +128,7 @@ void rmsNormQuant(StableIValue* stack) {
   auto [sums, blocks, normed] = target.prepare([&] {
     Tensor first = norm.convert();
     output.format = parse(format.view(), "format", car::BlockFormat::kFp8Ue8m0);
-    output.scaleLayout = parse(layout.view(), "scale_layout", car::ScaleLayout::kSwizzled);
+    output.scaleLayout = parse(layout.view(), "scale_layout", car::ScaleLayout::kPacked);
     output.globalScale = viewOf(globalScale, "global_scale", target.device);
     const Tensor& input = norm.input;
     return std::tuple(

@@ -33,7 +33,7 @@ struct Fp8Output {
 
 /// These formats have a scale of one byte for each block. docs/quantized-norms.md describes them.
 enum class BlockFormat : uint8_t { kNvFp4, kMxFp4, kMxFp8, kFp8Ue8m0 };
-enum class ScaleLayout : uint8_t { kLinear, kSwizzled };
+enum class ScaleLayout : uint8_t { kLinear, kSwizzled, kPacked };
 
 std::string_view name(BlockFormat format);
 std::string_view name(ScaleLayout layout);

@@ -55,9 +55,12 @@ class Carrier:
             lambda size: self._plan(size).route == "custom"
         )
         self._reporter = Reporter(car, logger)
+        self._is_asleep = False
 
     def codec_for_sum(self, count: int, dtype: torch.dtype) -> str | None:
         """Returns None if a sum of `count` elements is the engine's."""
+        if self._is_asleep:
+            return None
         if dtype not in _SUMMABLE:
             self._warn_once("mylib leaves sums of %s to the engine", dtype)
             return None
@@ -69,7 +72,8 @@ class Carrier:
     def takes(self, size: int) -> bool:
         """Whether a plain call is ours, where `size` counts the bytes of the whole tensor."""
         limit = self._given.max_bytes
-        return (limit is None or size <= limit) and self._on_our_kernels(size)
+        fits = not self._is_asleep and (limit is None or size <= limit)
+        return fits and self._on_our_kernels(size)
 
     def call(self, operator: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Runs one of mylib's operators in this group."""
@@ -106,9 +110,15 @@ class Carrier:
         for each in filter(None, (self.car, self._alone)):
             each.suspend()
 
+    def sleep(self) -> None:
+        """Suspends while the engine's own communicator stays up, and leaves all calls to that."""
+        self.suspend()
+        self._is_asleep = True
+
     def resume(self) -> None:
         for each in filter(None, (self.car, self._alone)):
             each.resume()
+        self._is_asleep = False
         self._reporter.stop()
         self._reporter = Reporter(self.car, self._logger)
 

@@ -45,10 +45,10 @@ class Support:
 
 
 def _missing(file: Path, hooks: list[str]) -> Iterator[str]:
-    defined = dict(_definitions(ast.parse(file.read_bytes()))) if file.exists() else {}
+    found = list(_definitions(ast.parse(file.read_bytes()))) if file.exists() else []
     for hook in hooks:
         name, *parameters = re.findall(r"[\w.]+", hook)
-        if name not in defined or defined[name][: len(parameters)] != parameters:
+        if not any((name, parameters) == (each, its[: len(parameters)]) for each, its in found):
             yield hook
 
 
@@ -61,7 +61,15 @@ def _definitions(scope: ast.AST, prefix: str = "") -> Iterator[tuple[str, list[s
         elif isinstance(node, ast.ClassDef):
             yield prefix + node.name, []
             yield from _definitions(node, f"{prefix}{node.name}.")
+            yield from ((f"{prefix}{node.name}.{name}", []) for name in _set_on_self(node))
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield prefix + node.id, []
         else:
             yield from _definitions(node, prefix)
+
+
+def _set_on_self(scope: ast.ClassDef) -> Iterator[str]:
+    for node in ast.walk(scope):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name

@@ -35,10 +35,14 @@ SUPPORT = Support(
         "srt.layers.layernorm": [
             "GemmaRMSNorm",
             "RMSNorm.__init__(hidden_size, eps, var_hidden_size, cast_x_before_out_mul)",
+            "RMSNorm.fp32_residual",
+            "RMSNorm.has_weight",
+            "RMSNorm.override_orig_dtype",
+            "RMSNorm.variance_size_override",
         ],
         "srt.managers.scheduler": ["Scheduler.process_batch_result(batch, result)"],
         "srt.managers.utils": ["EmbeddingBatchResult.copy_done", "GenerationBatchResult.copy_done"],
-        "srt.model_executor.model_runner": ["ModelRunner.forward()"],
+        "srt.model_executor.model_runner": ["ModelRunner.forward()", "ModelRunner.is_draft_worker"],
         "srt.plugins.hook_registry": [
             "HookRegistry._patched",
             "HookRegistry.register(target, hook, hook_type)",

@@ -5,11 +5,13 @@ from _mylib_engines.hooks import Support
 _HOOKS = {
     "compilation.passes.inductor_pass": [
         "InductorPass.uuid()",
+        "PassContext.compile_range",
         "get_pass_context()",
     ],
     "compilation.passes.pass_manager": ["PostGradPassManager.configure(config)"],
     "config.compilation": [
         "CompilationConfig.compile_ranges_endpoints",
+        "CompilationConfig.static_forward_context",
         "CompilationMode.VLLM_COMPILE",
         "PassConfig.fuse_allreduce_rms",
     ],
@@ -35,6 +37,7 @@ _HOOKS = {
         "DeviceCommunicatorBase.reduce_scatter(input_, dim)",
         "DeviceCommunicatorBase.reduce_scatterv(input_, dim, sizes)",
     ],
+    "distributed.device_communicators.cuda_communicator": ["CudaCommunicator.ca_comm"],
     "distributed.parallel_state": ["all_reduce(tensor, group_name)", "get_tp_group()"],
     "envs": [
         "VLLM_BATCH_INVARIANT",
@@ -44,6 +47,16 @@ _HOOKS = {
     "ir.ops.layernorm": [
         "fused_add_rms_norm(x, x_residual, weight, epsilon, variance_size)",
         "rms_norm(x, weight, epsilon, variance_size)",
+    ],
+    "model_executor.layers.fused_moe.config": [
+        "FusedMoEConfig.dp_size()",
+        "FusedMoEConfig.experts_per_token",
+        "FusedMoEConfig.is_sequence_parallel()",
+        "FusedMoEConfig.pcp_size()",
+    ],
+    "model_executor.layers.fused_moe.experts.triton_moe": ["TritonExperts.moe_sum(input, output)"],
+    "model_executor.layers.fused_moe.modular_kernel": [
+        "FusedMoEPrepareAndFinalizeModular.finalize(output, fused_expert_output)"
     ],
     "model_executor.layers.fused_moe.runner.moe_runner": [
         "_moe_forward(hidden_states, router_logits, shared_experts_input, input_ids, layer_name)",
@@ -70,6 +83,8 @@ _HOOKS = {
         "Worker.get_model()",
         "Worker.load_model()",
         "Worker.sample_tokens(grammar_output)",
+        "Worker.sleep(level)",
+        "Worker.wake_up(tags)",
     ],
 }
 

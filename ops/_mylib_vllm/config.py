@@ -52,6 +52,11 @@ def check_each_step(config: Any) -> None:
             "with pipeline parallelism, a failed mylib call is seen only as NaN in the logits; "
             f"{remedy}, or unset {settings.SWITCH}"
         )
+    if _bypasses_worker(parallel) and not _raises_on_nan():
+        logger.warning_once(
+            "vLLM's old Ray executor runs steps past mylib's check, so tokens sampled from NaN may "
+            "be sent after a failed call. Unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND."
+        )
     if has_our_worker(parallel):
         parallel.worker_cls = _OUR_WORKER
     elif not _raises_on_nan():
@@ -98,6 +103,11 @@ def pool_bytes(config: Any) -> int:
 
 def has_our_worker(parallel: Any) -> bool:
     return parallel.worker_cls in (_VLLM_WORKER, _OUR_WORKER)
+
+
+def _bypasses_worker(parallel: Any) -> bool:
+    is_old = not getattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", True)
+    return parallel.distributed_executor_backend == "ray" and is_old
 
 
 def _raises_on_nan() -> bool:

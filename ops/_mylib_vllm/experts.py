@@ -47,6 +47,7 @@ def adapt(config: Any) -> None:
         logger.info_once("mylib leaves the sum of the experts' outputs to these kernels of vLLM's")
         return
     fusions.add(config, fusions.EXPERTS)
+    logger.info_once("mylib's compiled norms also add up the experts' outputs")
     choices = max(runner.moe_config.experts_per_token for runner in runners)
     count = choices * config.scheduler_config.max_num_batched_tokens
     rows = torch.arange(count, dtype=torch.int32, device=group.device)

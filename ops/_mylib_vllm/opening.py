@@ -40,7 +40,15 @@ def open_group(
             logger.info("%s", _summary(name, carrier, config if kind == "tp" else None))
     elif kind == "tp":
         fusions.withdraw(config)
+        if group.rank() == 0 and config is not None and _lacks_flashinfers_fusion(config):
+            logger.warning(
+                "vLLM's own fuse_allreduce_rms stays off too; to have it, unset %s", settings.SWITCH
+            )
     return carrier
+
+
+def _lacks_flashinfers_fusion(config: Any) -> bool:
+    return ON_CUDA and not config.compilation_config.pass_config.fuse_allreduce_rms
 
 
 def _reaches_experts(kind: str, config: Any) -> bool:

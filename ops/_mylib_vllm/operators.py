@@ -5,6 +5,7 @@ graph holds nothing that depends on the job. None has a gradient or changes an a
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,13 @@ def _rmsnorm_nvfp4(*args: Any, **options: Any) -> tuple[Tensor, ...]:
 def _nvfp4_shapes(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     *norm, scale = args
     return _norm._block_shapes(*norm, global_scale=scale, format="nvfp4", **options)[:3]
+
+
+def _for_deepgemm(
+    quantize: Callable[..., tuple[Tensor, ...]], *args: Any, **options: Any
+) -> tuple[Tensor, ...]:
+    codes, scales, sums, _ = quantize(*args, format="fp8_ue8m0", scale_layout="packed", **options)
+    return codes, scales.view(torch.int32)[:, : math.prod(codes.shape[:-1])].T, sums
 
 
 def _experts_rmsnorm(
@@ -148,6 +156,14 @@ rmsnorm_nvfp4 = _define(
     f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _rmsnorm_nvfp4,
     _nvfp4_shapes,
+)
+rmsnorm_packed_fp8 = _define(
+    f"allreduce_rmsnorm_packed_fp8(Tensor input, {_NORM}, *, {_OPTIONS}) "
+    "-> (Tensor, Tensor, Tensor)",
+    functools.partial(
+        _for_deepgemm, functools.partial(_normalize, public.car_allreduce_rmsnorm_quant.default)
+    ),
+    functools.partial(_for_deepgemm, _norm._block_shapes),
 )
 experts_rmsnorm = _define(
     f"experts_rmsnorm({_NORM}, {_OF_EXPERTS}, *, bool has_shared, float routed_scale, {_OPTIONS}) "

@@ -67,6 +67,7 @@ def _fuse(norm: Norm, is_small: bool, with_experts: bool) -> Node:
     results = [norm.normed, norm.residual_out]
     with graph.inserting_before(norm.call):
         fp8, fp4 = patterns.fp8_after(norm), patterns.nvfp4_after(norm)
+        packed = patterns.packed_fp8_after(norm)
         is_private = len(part.users) == 1
         if fp8 and not escapes(norm.normed, list(filter(None, [fp8.codes, fp8.computed_scale]))):
             results = [fp8.codes, fp8.computed_scale, norm.residual_out]
@@ -80,6 +81,10 @@ def _fuse(norm: Norm, is_small: bool, with_experts: bool) -> Node:
             terms = (_shaped(each, like=fp4.codes) for each in (part, norm.residual))
             operands = *terms, *rest, fp4.global_scale
             fused = add_call(graph, operators.rmsnorm_nvfp4, *operands, **options)
+        elif packed and not escapes(norm.normed, [packed.codes, packed.scales]):
+            results = [packed.codes, packed.scales, norm.residual_out]
+            terms = (_shaped(each, like=packed.codes) for each in (part, norm.residual))
+            fused = add_call(graph, operators.rmsnorm_packed_fp8, *terms, *rest, **options)
         elif is_private and with_experts and (layer := patterns.experts_before(product, norm)):
             options |= {"has_shared": layer.has_shared, "routed_scale": layer.routed_scale}
             operands = _shaped(norm.residual, like=product), *rest, *layer.arguments

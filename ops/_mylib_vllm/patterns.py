@@ -27,6 +27,7 @@ from mylib.compiler._patterns import Quantization
 
 _LAYER, _LAYER_WITH_SHARED = "vllm::moe_forward", "vllm::moe_forward_shared"
 _NVFP4_KERNEL = "_C::scaled_fp4_quant.out"
+_PACKED_FP8_KERNEL = "_C::per_token_group_fp8_quant_packed"
 _FP8 = torch.float8_e4m3fn
 # vLLM keeps a computed FP8 scale above this only to avoid 0 / 0, as our own least scale does.
 _LEAST_SCALE = 1 / (448 * 512)
@@ -62,6 +63,14 @@ class Nvfp4:
     scales: Node
     global_scale: Node
     is_swizzled: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedFp8:
+    """FP8 codes with DeepGEMM's packed UE8M0 scales."""
+
+    codes: Node
+    scales: Node
 
 
 def norm_at(call: Node) -> Norm | None:
@@ -119,8 +128,7 @@ def fp8_after(norm: Norm) -> Quantization | None:
     """The one FP8 quantization of the norm's result, by vLLM's kernel or written out."""
     like = _patterns.Norm(norm.allreduce, norm.call, norm.eps, norm.weight, 0.0, norm.normed)
     found = _patterns.quantizations(like, least_scale=_LEAST_SCALE)
-    views = [norm.normed, *filter(is_reshape, norm.normed.users)]
-    found += filter(None, (_fp8_kernel(user) for view in views for user in view.users))
+    found += filter(None, map(_fp8_kernel, _readers(norm)))
     if len(found) != 1:
         return None
     fp8 = dataclasses.replace(found[0], static_scale=skip(found[0].static_scale, is_reshape))
@@ -137,14 +145,10 @@ def fp8_after(norm: Norm) -> Quantization | None:
 
 def nvfp4_after(norm: Norm) -> Nvfp4 | None:
     """The one call of vLLM's kernel that quantizes the norm's result to NVFP4, without padding."""
-    views = [norm.normed, *filter(is_reshape, norm.normed.users)]
-    found = [user for view in views for user in view.users if _wraps(user, _NVFP4_KERNEL)]
-    if len(found) != 1:
+    if (found := _only_call(norm, _NVFP4_KERNEL)) is None:
         return None
-    given: dict[str, Any] = found[0].kwargs
-    codes, scales, scale = _result(found[0], 1), _result(found[0], 2), given["input_scale"]
-    if codes is None or scales is None:
-        return None
+    given, codes, scales = found
+    scale = given["input_scale"]
     fits = (
         surely_equal(2 * value(codes).shape[-1], value(norm.normed).shape[-1])
         and sizes_like(norm.call.graph, codes) is not None
@@ -153,6 +157,20 @@ def nvfp4_after(norm: Norm) -> Nvfp4 | None:
         and scale < norm.call
     )
     return Nvfp4(codes, scales, scale, given["is_sf_swizzled_layout"]) if fits else None
+
+
+def packed_fp8_after(norm: Norm) -> PackedFp8 | None:
+    """The one call of vLLM's kernel that quantizes the norm's result for DeepGEMM."""
+    if (found := _only_call(norm, _PACKED_FP8_KERNEL)) is None:
+        return None
+    given, codes, scales = found
+    fits = (
+        given["group_size"] == 128
+        and value(codes).dtype == _FP8
+        and surely_equal(value(codes).shape[-1], value(norm.normed).shape[-1])
+        and sizes_like(norm.call.graph, codes) is not None
+    )
+    return PackedFp8(codes, scales) if fits else None
 
 
 def experts_before(part: Node, norm: Norm) -> Experts | None:
@@ -198,6 +216,21 @@ def gates_and_values(product: Node) -> Node | None:
 def arguments(call: Node) -> dict[str, Any]:
     names = (each.name for each in call.target._schema.arguments)  # type: ignore[union-attr]
     return dict(zip(names, call.args, strict=False)) | call.kwargs
+
+
+def _readers(norm: Norm) -> list[Node]:
+    """What uses the norm's result, as it is or reshaped."""
+    views = [norm.normed, *filter(is_reshape, norm.normed.users)]
+    return [user for view in views for user in view.users]
+
+
+def _only_call(norm: Norm, kernel: str) -> tuple[dict[str, Any], Node, Node] | None:
+    """The arguments and the two results of a kernel that is called once on the norm's result."""
+    found = [user for user in _readers(norm) if _wraps(user, kernel)]
+    if len(found) != 1:
+        return None
+    codes, scales = _result(found[0], 1), _result(found[0], 2)
+    return None if codes is None or scales is None else (dict(found[0].kwargs), codes, scales)
 
 
 def _is_private(arg: Any) -> bool:

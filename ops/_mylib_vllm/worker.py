@@ -7,11 +7,17 @@ run ahead by then, and a graph's replay passes through none of our code.
 from typing import Any
 
 from vllm.distributed import get_tp_group
-from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
+from _mylib_engines.carrier import Carrier
 from _mylib_vllm import layers, require_platform
 from _mylib_vllm.opening import carriers
+
+
+def _tensor_parallel() -> Carrier | None:
+    """Only this group's ranks all get the same steps and commands."""
+    return carriers.get(get_tp_group().unique_name)
 
 
 def _raise_any_failure(output: Any, is_pipelined: bool) -> None:
@@ -50,14 +56,25 @@ class MylibWorker(Worker):
 
     def execute_model(self, scheduler_output: Any, *args: Any, **options: Any) -> Any:
         output = super().execute_model(scheduler_output, *args, **options)
-        # Only this group's ranks all get the same steps.
-        carrier = carriers.get(get_tp_group().unique_name)
-        if carrier is not None and scheduler_output.total_num_scheduled_tokens > 0:
+        if (carrier := _tensor_parallel()) and scheduler_output.total_num_scheduled_tokens > 0:
             carrier.end_step()
+            # A pooling model's output was copied before that call, and so says nothing of it.
+            if isinstance(output, ModelRunnerOutput | AsyncModelRunnerOutput):
+                carrier.car.check()
         return self._checked(output)
 
     def sample_tokens(self, *args: Any, **options: Any) -> Any:
         return self._checked(super().sample_tokens(*args, **options))
+
+    def sleep(self, *args: Any, **options: Any) -> None:
+        super().sleep(*args, **options)
+        if carrier := _tensor_parallel():
+            carrier.sleep()
+
+    def wake_up(self, *args: Any, **options: Any) -> None:
+        if carrier := _tensor_parallel():
+            carrier.resume()
+        super().wake_up(*args, **options)
 
     def _checked(self, output: Any) -> Any:
         is_pipelined = self.vllm_config.parallel_config.pipeline_parallel_size > 1

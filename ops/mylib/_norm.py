@@ -57,6 +57,8 @@ def _block_shapes(
     scales = [*rows, width // _BLOCK_SIZES.get(format, 1)]
     if scale_layout == "swizzled":
         scales = [(math.prod(rows) + 127) // 128 * 128, (scales[-1] + 3) // 4 * 4]
+    elif scale_layout == "packed":
+        scales = [(scales[-1] + 3) // 4, (math.prod(rows) + 3) // 4 * 16]
     return (
         input.new_empty([*rows, width // (1 + is_fp4)], dtype=torch.uint8 if is_fp4 else fp8),
         input.new_empty(scales, dtype=fp8 if format == "nvfp4" else torch.uint8),

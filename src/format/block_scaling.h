@@ -68,25 +68,34 @@ struct BlockScaling {
 };
 
 /// Where the scales of some rows lie. Swizzled ones come in tiles of 128 rows by 4 blocks.
+/// Packed ones come in words of 4 blocks, and the same word of all rows lies side by side.
 struct ScaleMap {
   static constexpr int kTileRows = 128;
   static constexpr int kTileBlocks = 4;
+  /// A tensor copy needs each column of packed words to start at a multiple of 16 bytes.
+  static constexpr int kPackedRows = 4;
   /// Rows that are this far apart are neighbours in a tile.
   static constexpr int kRowsInQuarter = kTileRows / 4;
 
   CAR_INLINE int64_t storedRows() const {
-    return isSwizzled ? roundUp<int64_t>(rows, kTileRows) : rows;
+    if (layout == ScaleLayout::kPacked) {
+      return roundUp<int64_t>(rows, kPackedRows);
+    }
+    return layout == ScaleLayout::kSwizzled ? roundUp<int64_t>(rows, kTileRows) : rows;
   }
 
   CAR_INLINE int64_t storedBlocks() const {
-    return isSwizzled ? roundUp<int64_t>(blocks, kTileBlocks) : blocks;
+    return layout == ScaleLayout::kLinear ? blocks : roundUp<int64_t>(blocks, kTileBlocks);
   }
 
   CAR_INLINE int64_t bytes() const { return storedRows() * storedBlocks(); }
 
   CAR_INLINE uint64_t offsetOf(uint64_t row, uint64_t block) const {
-    if (!isSwizzled) {
+    if (layout == ScaleLayout::kLinear) {
       return (row * blocks) + block;
+    }
+    if (layout == ScaleLayout::kPacked) {
+      return (((block / kTileBlocks * storedRows()) + row) * kTileBlocks) + (block % kTileBlocks);
     }
     const uint64_t inTile = (row % kRowsInQuarter * 4) + (row % kTileRows / kRowsInQuarter);
     return (((row / kTileRows * storedBlocks()) + (block / kTileBlocks * kTileBlocks)) *
@@ -96,7 +105,7 @@ struct ScaleMap {
 
   int64_t rows;
   int64_t blocks;
-  bool isSwizzled;
+  ScaleLayout layout;
 };
 
 /// The outputs of a quantization. The codes are dense, and the first of two FP4 codes is the lower.

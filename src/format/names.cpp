@@ -59,7 +59,7 @@ std::string_view name(BlockFormat format) {
 }
 
 std::string_view name(ScaleLayout layout) {
-  return pick(layout, std::array{"linear", "swizzled"});
+  return pick(layout, std::array{"linear", "swizzled", "packed"});
 }
 
 std::string_view name(Activation activation) {

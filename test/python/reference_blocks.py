@@ -43,6 +43,15 @@ def swizzled(scales):
     return tiles.reshape(padded.shape).view(scales.dtype)
 
 
+def packed(scales):
+    rows = scales.reshape(-1, scales.shape[-1]).view(torch.uint8)
+    padded = functional.pad(rows, (0, -rows.shape[1] % 4, 0, -len(rows) % 4))
+    return padded.unflatten(1, (-1, 4)).transpose(0, 1).flatten(1).view(scales.dtype)
+
+
+LAYOUTS = {"linear": lambda scales: scales, "swizzled": swizzled, "packed": packed}
+
+
 def dequantize(codes, scales, format, global_scale=1):
     if format.endswith("fp4"):
         nibbles = torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()

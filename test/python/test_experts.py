@@ -225,7 +225,7 @@ def arguments_for(ctx, tokens, seed=0):
     return to(ctx.device, [*own, random((256,), torch.bfloat16)])
 
 
-@on_ranks(2, timeout=600)
+@on_ranks(2, 3, 8, timeout=600)
 def test_one_compiled_graph_serves_all_sizes(ctx):
     compiled = torch.compile(both, fullgraph=True, dynamic=True)
     with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):

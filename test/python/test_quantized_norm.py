@@ -16,6 +16,7 @@ from test_layouts import LAYOUTS, stored_as
 from test_norm import EPS, assert_within_tolerance, norm, normalized, on_device
 
 norm_quant = torch.ops.mylib.car_allreduce_rmsnorm_quant
+SCALE_LAYOUTS = list(reference_blocks.LAYOUTS)
 
 
 def scale_for(format, value=37.3):
@@ -29,7 +30,7 @@ def assert_same_codes(actual, expected, label=""):
 
 def assert_quantized(results, normed, format, global_scale, layout="linear"):
     codes, scales = reference_blocks.quantize(normed.cpu(), format, global_scale)
-    scales = reference_blocks.swizzled(scales) if layout == "swizzled" else scales
+    scales = reference_blocks.LAYOUTS[layout](scales)
     for actual, expected in zip(results, (codes, scales), strict=False):
         assert_same_codes(actual, expected, f"{format} {layout} {normed.dtype} {normed.shape}")
 
@@ -54,7 +55,7 @@ def test_schema():
 def check_formats(ctx, shapes, **group):
     for turn, (shape, format) in enumerate(itertools.product(shapes, SIZES)):
         dtype = [torch.bfloat16, torch.float16, FLOATS[turn % len(FLOATS)]][turn % 3]
-        xs, layout = inputs(ctx, shape, dtype), ["linear", "swizzled"][(turn + turn // 4) % 2]
+        xs, layout = inputs(ctx, shape, dtype), SCALE_LAYOUTS[turn // 3 % 3]
         residual = random(shape, dtype, 7) if turn % 5 else None
         bias = random(shape[-1:], dtype, 6) if turn % 7 == 3 else None
         weight = random(shape[-1:], torch.float32 if turn % 7 == 5 else dtype, 8)
@@ -185,12 +186,22 @@ def test_ranks_that_disagree_all_raise(ctx):
             _ = norm_quant(x, x, x[0], EPS, **options), comm.check()
 
 
+@on_ranks(3)
+def test_a_codec_changes_only_the_sums(ctx):
+    x, residual, weight, _ = arguments_for(ctx, 70)
+    for codec in ("int8", "fp8", "lossless"):
+        normed, sums = norm(x, residual, weight, EPS, codec=codec)
+        results = norm_quant(x, residual, weight, EPS, format="mxfp8", codec=codec)
+        assert_same_bits(results[2], sums)
+        assert_quantized(results, normed, "mxfp8", None)
+
+
 def all_formats(x, residual, weight, scale):
     return [
         norm_quant(
             *(x, residual, weight, EPS, None, scale if format == "nvfp4" else None),
             format=format,
-            scale_layout=["swizzled", "linear"][turn % 2],
+            scale_layout=["swizzled", "linear", "swizzled", "packed"][turn],
             keep_normed=turn < 2,
         )
         for turn, format in enumerate(SIZES)
@@ -208,7 +219,7 @@ def assert_all_same(results, expected):
         assert_same_codes(actual, right)
 
 
-@on_ranks(2, timeout=600)
+@on_ranks(2, 3, 8, timeout=600)
 def test_one_compiled_graph_serves_all_sizes(ctx):
     compiled = torch.compile(all_formats, fullgraph=True, dynamic=True)
     with torch.no_grad(), torch._dynamo.config.patch(error_on_recompile=True):

@@ -95,6 +95,7 @@ def test_a_release_outside_the_range_is_named(tmp_path, version):
     ("source", "missing"),
     [
         ("class A:\n x: int = 0\n def f(self, a, b, c=0): pass", ""),
+        ("class A:\n def f(self, a, b): self.x = self.f = 0", ""),
         ("class A:\n x = 0\n def f(self, b, a): pass", "vllm.m.A.f(a, b)"),
         ("class A:\n def f(self, a, b): x = 0", "vllm.m.A.x"),
         ("x = 0\ndef f(a, b): pass", "vllm.m.A.x, vllm.m.A.f(a, b)"),
@@ -279,6 +280,8 @@ def worker_with(config, output):
     with (
         mock.patch.object(Worker, "execute_model", return_value=output),
         mock.patch.object(Worker, "sample_tokens", return_value=pending),
+        mock.patch.object(Worker, "sleep"),
+        mock.patch.object(Worker, "wake_up"),
     ):
         yield worker
 
@@ -304,6 +307,38 @@ def test_a_step_with_tokens_ends_with_a_call_that_all_ranks_must_reach(ctx):
         for tokens, calls in [(0, 0), (3, 1)]:
             worker.execute_model(mock.Mock(total_num_scheduled_tokens=tokens))
             assert calls_of(tp.device_communicator.car) == calls
+
+
+@on_two_ranks
+def test_during_a_sleep_mylib_is_suspended_and_calls_go_to_vllm(ctx):
+    config, x = engine_config(), torch.ones(8, device=ctx.device)
+    with groups(ctx, config) as tp, worker_with(config, None) as worker:
+        car = tp.device_communicator.car
+        worker.sleep(1)
+        with pytest.raises(RuntimeError, match="suspended"):
+            torch.ops.mylib.car_allreduce(x, group_name=car.name)
+        assert tp.all_reduce(x).tolist() == [2] * 8
+        assert calls_of(car) == 0
+        worker.wake_up(["weights"])
+        worker.wake_up(["kv_cache"])
+        assert tp.all_reduce(x).tolist() == [2] * 8
+        assert calls_of(car) == 1
+
+
+@on_two_ranks
+def test_the_old_ray_executor_gets_a_warning(ctx):
+    from vllm import envs
+
+    from _mylib_vllm.config import check_each_step
+
+    if not hasattr(envs, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND"):
+        pytest.skip("this vLLM has only the new Ray executor")
+    config = engine_config()
+    config.parallel_config.distributed_executor_backend = "ray"
+    for is_new in (1, 0):
+        with variables(VLLM_USE_RAY_V2_EXECUTOR_BACKEND=is_new), logged("WARNING") as lines:
+            check_each_step(config)
+        assert ctx.rank != 0 or any("old Ray" in line for line in lines) == (not is_new)
 
 
 @on_two_ranks

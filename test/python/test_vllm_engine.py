@@ -21,6 +21,14 @@ PLAIN = {"MYLIB_VLLM": "1", "MYLIB_VLLM_FUSE": "0", "MYLIB_VLLM_LINEAR": "0"}
 FUSED = {"MYLIB_VLLM": "1", "MYLIB_VLLM_FUSE": "1", "MYLIB_VLLM_LINEAR": "1"}
 SIZES = {"num_attention_heads": 8, "moe_intermediate_size": 512}
 SIZES |= {"num_experts": 8, "num_experts_per_tok": 8}
+FUSED_OPERATORS = {
+    "Llama": {"car_allreduce_rmsnorm", "linear_as_allreduce_rmsnorm"},
+    "Qwen3Moe": {
+        "car_allreduce_rmsnorm",
+        "linear_as_allreduce_rmsnorm",
+        "car_moe_allreduce_rmsnorm",
+    },
+}
 
 
 class Probe:
@@ -29,8 +37,17 @@ class Probe:
     def mylib_calls(self):
         return calls_of(self.group().device_communicator.car)
 
-    def tell_mylib(self, method):
-        getattr(self.group().device_communicator.car, method)()
+    def workspace_bytes(self):
+        return self.group().device_communicator.car.stats()["workspace_bytes"]
+
+    def start_counting(self):
+        self.profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+        self.profile.start()
+
+    def operators(self):
+        """Those that have run outside CUDA graphs since `start_counting`."""
+        self.profile.stop()
+        return {event.name for event in self.profile.events() if "mylib" in event.name}
 
     def bytes_in_our_pool(self):
         segments = self.group().device_communicator._pool.snapshot()
@@ -87,12 +104,12 @@ def start_and_run(body, env, options):
         engine.llm_engine.engine_core.shutdown()
 
 
-def generate(engine):
+def generate(engine, prompt=PROMPT):
     """The greedy tokens, and the logarithms of all probabilities at each of them."""
     from vllm import SamplingParams
 
     greedy = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1)
-    (result,) = engine.generate({"prompt_token_ids": PROMPT}, greedy, use_tqdm=False)
+    (result,) = engine.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
     (output,) = result.outputs
     scores = [[step[token].logprob for token in sorted(step)] for step in output.logprobs]
     return list(output.token_ids), scores
@@ -101,13 +118,16 @@ def generate(engine):
 def generate_around_sleep(engine):
     results = [generate(engine)]
     if engine.llm_engine.model_config.enable_sleep_mode:
+        awake = engine.collective_rpc("workspace_bytes")
         engine.sleep()
-        # vLLM does this itself only in newer releases, and only if it is asked to.
-        for method in ("suspend", "resume"):
-            engine.collective_rpc("tell_mylib", args=(method,))
+        assert max(engine.collective_rpc("workspace_bytes")) < min(awake)
         engine.wake_up()
         results.append(generate(engine))
-    return results, engine.collective_rpc("mylib_calls")
+    # These prompts are longer than any captured batch. The first is one of small batches.
+    engine.collective_rpc("start_counting")
+    for prompt in (PROMPT[:20], PROMPT):
+        generate(engine, prompt)
+    return results, engine.collective_rpc("mylib_calls"), engine.collective_rpc("operators")
 
 
 def generate_from_a_pool(engine):
@@ -144,9 +164,12 @@ def test_with_only_the_allreduce_replaced_the_tokens_are_vllms_own():
 def test_the_logits_are_the_unsharded_models(size, kind, eager):
     whole = save_random_weights(folder := save_model(kind, SIZES))
     options = {"enforce_eager": eager, "enable_sleep_mode": placement(1) != "cpu"}
-    results, calls = in_engine(generate_around_sleep, FUSED, folder, size, **options)
+    results, calls, operators = in_engine(generate_around_sleep, FUSED, folder, size, **options)
     assert calls == [calls[0]] * size
     assert calls[0] > 2 * whole.config.num_hidden_layers
+    if placement(1) != "cpu":
+        fused = {"car_local_linear"} | (set() if eager else FUSED_OPERATORS[kind])
+        assert all(fused <= {name.partition("::")[2] for name in ran} for ran in operators)
     for result in results:
         assert_like_unsharded(whole, *result)
 

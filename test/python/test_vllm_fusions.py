@@ -170,7 +170,7 @@ def test_fusing_can_be_switched_off(ctx):
 
 
 def normed(rows, weight, eps=1e-6):
-    return functional.rms_norm(rows.double(), [WIDTH], weight.double(), eps)
+    return functional.rms_norm(rows.double(), weight.shape, weight.double(), eps)
 
 
 @on_two_ranks(cases=["+quant_fp8", "-quant_fp8"])
@@ -260,6 +260,40 @@ def test_nvfp4_in_both_layouts(ctx):
         assert (codes != right[0]).float().mean() < 0.01
         right_scales = reference_blocks.swizzled(right[1]) if n == 1 else right[1]
         torch.testing.assert_close(scales.float(), right_scales.float(), rtol=2**-3, atol=0)
+
+
+@on_two_ranks
+def test_fp8_with_deepgemms_packed_scales(ctx):
+    from vllm.compilation.decorators import support_torch_compile
+    from vllm.distributed import tensor_model_parallel_all_reduce
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    def quantize(y):
+        return fp8_utils.per_token_group_quant_fp8_packed_for_deepgemm(y, 128, use_ue8m0=True)
+
+    @support_torch_compile(dynamic_arg_dims={"x": 0, "residual": 0})
+    class Model(torch.nn.Module):
+        def __init__(self, *, vllm_config, prefix=""):
+            super().__init__()
+            self.norm = RMSNorm(640, dtype=torch.bfloat16)
+
+        def forward(self, x, residual):
+            y, h = self.norm(tensor_model_parallel_all_reduce(x), residual.clone())
+            return *quantize(y), h
+
+    with running(ctx, config := engine_config()), ctx.device:
+        model = Model(vllm_config=config)
+        for tokens in (7, 4, 1):
+            with torch.device("cpu"):
+                xs = inputs(ctx, (tokens, 640), torch.bfloat16)
+                residual = reference.random((tokens, 640)).bfloat16()
+            (codes, scales, h), ran = step(config, model, own(ctx, xs), residual.to(ctx.device))
+            assert (ran["allreduce_rmsnorm_packed_fp8"], ran[NORM]) == (1, 0)
+            right, right_scales = quantize(normed(h, torch.ones(640)).bfloat16())
+            assert (codes.float() != right.float()).float().mean() < 0.01
+            assert torch.equal(scales, right_scales)
+            assert tokens == 1 or scales.stride() == right_scales.stride()
 
 
 @on_two_ranks(cases=["fused_allreduce_rms_norm", "fused_allreduce_gemma_rms_norm"])

@@ -198,6 +198,7 @@ def test_a_group_whose_calls_would_all_go_back_is_not_kept(ctx):
     with (
         variables(MYLIB_VLLM_MAX_BYTES=0),
         logged("INFO") as lines,
+        logged("WARNING") as warnings,
         groups(ctx, config := engine_config()) as tp,
     ):
         assert tp.device_communicator.car is None
@@ -205,6 +206,7 @@ def test_a_group_whose_calls_would_all_go_back_is_not_kept(ctx):
     inner = config.with_hf_config(config.model_config.hf_config)
     assert fusions.chosen(config) == fusions.chosen(inner) == []
     assert "leaves group vllm:tp" in lines[0]
+    assert ctx.rank != 0 or "fuse_allreduce_rms stays off" in warnings[0]
 
 
 @on_two_ranks

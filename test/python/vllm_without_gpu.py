@@ -105,6 +105,12 @@ def _quantize_groups(input, output_q, output_s, group_size, eps, low, high, ue8m
     output_q.copy_(_cast(groups, output_s[..., None]).flatten(-2))
 
 
+def _quantize_packed(input, output_q, output_s_packed, group_size, *_):
+    codes, scales = reference_blocks.quantize(input, "fp8_ue8m0")
+    output_q.copy_(codes)
+    output_s_packed.copy_(reference_blocks.packed(scales).view(torch.int32)[:, : len(input)].T)
+
+
 def _quantize_statically(result, input, scale, group_shape=None):
     result.copy_(_cast(input, scale))
 
@@ -147,6 +153,7 @@ def add_kernels():
         "dynamic_per_token_scaled_fp8_quant": _quantize_rows,
         "dynamic_scaled_fp8_quant": _quantize_whole,
         "per_token_group_fp8_quant": _quantize_groups,
+        "per_token_group_fp8_quant_packed": _quantize_packed,
         "silu_and_mul": _silu_and_mul,
         "static_scaled_fp8_quant": _quantize_statically,
         "vocab_parallel_embedding": _embed,

@@ -48,11 +48,14 @@ __device__ __forceinline__ void quantizeRun(const FlatBlocks& blocks, float glob
   }
 }
 
-/// A GEMM reads whole tiles of swizzled scales. All of the `threads` call this.
+/// A GEMM reads whole tiles or words of scales. All of the `threads` call this.
 __device__ inline void clearPadding(const FlatBlocks& blocks, uint32_t thread, uint32_t threads) {
   const ScaleMap& map = blocks.map;
+  if (map.layout == ScaleLayout::kLinear) {
+    return;
+  }
   if (const auto rows = static_cast<uint32_t>(map.rows % ScaleMap::kTileRows);
-      map.isSwizzled && rows > 0) {
+      map.layout == ScaleLayout::kSwizzled && rows > 0) {
     // A word has one row of a tile.
     auto* words = reinterpret_cast<uint32_t*>(blocks.scales + map.offsetOf(map.rows - rows, 0));
     const int64_t count = map.storedBlocks() / ScaleMap::kTileBlocks * ScaleMap::kTileRows;
@@ -61,6 +64,14 @@ __device__ inline void clearPadding(const FlatBlocks& blocks, uint32_t thread, u
       if ((inTile / 4) + (inTile % 4 * ScaleMap::kRowsInQuarter) >= rows) {
         words[word] = 0;
       }
+    }
+  }
+#pragma unroll 1
+  for (int64_t row = map.rows; map.layout == ScaleLayout::kPacked && row < map.storedRows();
+       ++row) {
+#pragma unroll 1
+    for (int64_t block = thread; block < map.storedBlocks(); block += threads) {
+      blocks.scales[map.offsetOf(row, block)] = 0;
     }
   }
   for (int64_t block = map.blocks; block < map.storedBlocks(); ++block) {

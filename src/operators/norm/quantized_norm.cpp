@@ -7,11 +7,11 @@ namespace car {
 namespace {
 
 ScaleMap mapOf(BlockFormat format, ScaleLayout layout, int64_t rows, int64_t width) {
-  return {rows, width >> BlockScaling{format}.blockShift(), layout == ScaleLayout::kSwizzled};
+  return {rows, width >> BlockScaling{format}.blockShift(), layout};
 }
 
 void checkFormat(const BlockOutput& output, int64_t width) {
-  if (output.format > BlockFormat::kFp8Ue8m0 || output.scaleLayout > ScaleLayout::kSwizzled) {
+  if (output.format > BlockFormat::kFp8Ue8m0 || output.scaleLayout > ScaleLayout::kPacked) {
     refuse("format or scale_layout is not a value of its enumeration");
   }
   if (const int size = 1 << BlockScaling{output.format}.blockShift();
@@ -54,8 +54,12 @@ void checkRoom(std::span<uint8_t> room, int64_t bytes, const char* argument,
 
 BlockShapes blockShapesOf(BlockFormat format, ScaleLayout layout, int64_t rows, int64_t width) {
   const ScaleMap map = mapOf(format, layout, rows, width);
-  return {width / (BlockScaling{format}.hasFp4Codes() ? 2 : 1), map.storedRows(),
-          map.storedBlocks()};
+  const int64_t codeColumns = width / (BlockScaling{format}.hasFp4Codes() ? 2 : 1);
+  if (layout == ScaleLayout::kPacked) {
+    return {codeColumns, map.storedBlocks() / ScaleMap::kTileBlocks,
+            map.storedRows() * ScaleMap::kTileBlocks};
+  }
+  return {codeColumns, map.storedRows(), map.storedBlocks()};
 }
 
 QuantizedNorm checkedQuantizedNorm(const TensorView& input, const TensorView& weight,
