@@ -63,7 +63,8 @@ class Sglang(Guarded):
         self._slots = [start + SEMAPHORE_BYTES for start in self._semaphores]
         self._staging = [start + size for start in self._semaphores]
         self._counter = torch.empty(16, dtype=torch.int64, device=context.device)
-        self._partials = torch.empty(4096, dtype=torch.int64, device=context.device)
+        # The norm on a grid has a partial sum for each 32 vectors.
+        self._partials = self._counter.new_empty(largest // 512 + 1)
         super().__init__([self._signals], self._zero)
 
     def allreduces(self, x: Tensor, registered: Tensor) -> dict[str, Callable[[], Tensor]]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mylib import _autograd, _compile
+from mylib import _autograd, _compile, _torch_shortcut
 from mylib._moves import Adjoint, some_size
 from mylib._native import public
 
@@ -91,3 +91,5 @@ _compile.register_collective("pooled_lookup", _lookup_shape)
 _autograd.register_without_gradient(public.car_jagged_alltoall)
 _autograd.register(public.car_pooled_alltoall.default, Adjoint, _back_from_pooled)
 _autograd.register_without_gradient(public.car_pooled_lookup)
+for _packet in (public.car_jagged_alltoall, public.car_pooled_alltoall, public.car_pooled_lookup):
+    _torch_shortcut.install(_packet)

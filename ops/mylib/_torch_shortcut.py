@@ -64,5 +64,6 @@ for _kind in (_OutOfPlace, _InPlace):
 
 
 def install(packet: Any, in_place: bool = False) -> None:
-    """For an operator that takes no list of tensors. `in_place` means its first argument."""
+    """`in_place` means the operator's first argument. A `__torch_function__` within a list is not
+    seen, so an operator that takes a list of tensors must have no gradient."""
     packet.__class__ = _InPlace if in_place else _OutOfPlace

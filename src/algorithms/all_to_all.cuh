@@ -12,6 +12,8 @@ namespace car {
 /// The whole warp calls these, for one frame of the part that goes to a rank or comes from it.
 template <class S, class Wire>
 concept PartSource = requires(S& source, int rank, uint32_t frame) {
+  // Hints at the frame that the warp will load next, which may lie beyond the part's end.
+  source.prefetch(rank, frame);
   { source.load(rank, frame) } -> std::same_as<typename Wire::Fragment>;
 };
 
@@ -63,6 +65,9 @@ __device__ __forceinline__ void allToAllRounds(Step& step, const Signature& sign
   const auto stage = [&](uint32_t round) {
 #pragma unroll 1
     for (Jobs jobs(partition, round, group.worldSize); jobs.any(); jobs = jobs.rest()) {
+      if (const Jobs next = jobs.rest(); next.any()) {
+        source.prefetch(group.peerAt(next.peerIndex()), next.place());
+      }
       if (const int to = group.peerAt(jobs.peerIndex()); jobs.place() < sent[to]) {
         const typename Wire::Fragment fragment = source.load(to, jobs.place());
         if (to == group.rank) {

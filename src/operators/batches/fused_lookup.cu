@@ -43,6 +43,8 @@ class SumSpan : public PartSpan {
 
 template <class Wire>
 struct LookupFrames {
+  __device__ static void prefetch(int /*rank*/, uint32_t /*frame*/) {}
+
   __device__ __forceinline__ typename Wire::Fragment load(int rank, uint32_t frame) {
     const MatrixPart& part = task.sent.parts[rank];
     const int64_t done = int64_t{frame} * Wire::kElements;

@@ -7,6 +7,11 @@ namespace {
 
 template <class Wire>
 struct MatrixFrames {
+  __device__ __forceinline__ void prefetch(int rank, uint32_t frame) const {
+    PartSpan(task.sent, task.runs, rank)
+        .prefetch(((frame * kWarp) + laneInWarp()) * (vectorsInFrame<Wire>(task.wireType) / kWarp));
+  }
+
   __device__ __forceinline__ typename Wire::Fragment load(int rank, uint32_t frame) const {
     return Wire::send(PartSpan(task.sent, task.runs, rank), reduction(), frame);
   }

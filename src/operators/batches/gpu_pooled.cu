@@ -57,7 +57,11 @@ class TaskBuilder {
         }
         runs.push_back(run);
       }
-      part.runs = runs.size() - part.firstRun;
+      if (runs.size() > part.firstRun) {
+        part.lastRun = runs.back();
+        runs.pop_back();
+        part.earlierRuns = runs.size() - part.firstRun;
+      }
     }
     if (runs.size() <= ColumnRuns::kCount) {
       std::ranges::copy(runs, task.runs.some);
@@ -90,7 +94,9 @@ class TaskBuilder {
  private:
   MatrixPart partOf(int64_t rows, int64_t owner) const {
     const auto vectors = static_cast<uint32_t>(pooled_.columns.widthOf(owner) / inVector_);
-    return {0, std::max(vectors, 1U), static_cast<uint32_t>(rows * vectors), 0, 0};
+    return {.inverse = ((uint64_t{1} << 63) / std::max(vectors, 1U)) + 1,
+            .rowVectors = vectors,
+            .vectors = static_cast<uint32_t>(rows * vectors)};
   }
 
   const PooledExchange& pooled_;

@@ -6,12 +6,16 @@
 
 namespace car {
 
-/// Returns the frames of a part that has this many vectors.
+/// Returns the vectors of a matrix that one frame holds.
+template <class Wire>
+CAR_INLINE uint32_t vectorsInFrame(DType dtype) {
+  constexpr bool kIsPlain = std::is_same_v<Wire, Plain<float>>;
+  return kIsPlain ? Wire::kVectors : Wire::kElements * elementBytes(dtype) / kVectorBytes;
+}
+
 template <class Wire>
 CAR_INLINE uint32_t framesOf(uint32_t vectors, DType dtype) {
-  constexpr bool kIsPlain = std::is_same_v<Wire, Plain<float>>;
-  return divideUp<uint32_t>(
-      vectors, kIsPlain ? Wire::kVectors : Wire::kElements * elementBytes(dtype) / kVectorBytes);
+  return divideUp(vectors, vectorsInFrame<Wire>(dtype));
 }
 
 template <class Wire>
@@ -56,6 +60,12 @@ class PartSpan {
     return run;
   }
 
+  __device__ __forceinline__ void prefetch(uint32_t index) const {
+    if (index < vectors()) {
+      prefetchLine(reinterpret_cast<const std::byte*>(as<Vector>() + placeOf(index).offset));
+    }
+  }
+
   __device__ __forceinline__ void store(uint32_t index, Vector value) const {
     as<Vector>()[placeOf(index).offset] = value;
   }
@@ -68,11 +78,13 @@ class PartSpan {
   };
 
   __device__ __forceinline__ Place placeOf(uint32_t index) const {
-    const uint32_t row = index / part_.rowVectors;
+    const auto row = static_cast<uint32_t>(__umul64hi(uint64_t{2} * index, part_.inverse));
     const uint32_t column = index - (row * part_.rowVectors);
-    ColumnRun run{};
-    if (part_.runs > 0) {
-      run = runs_[countWhile(part_.runs - 1, [&](uint32_t i) { return runs_[i].end <= column; })];
+    ColumnRun run = part_.lastRun;
+    if (part_.earlierRuns > 0) [[unlikely]] {
+      const uint32_t before =
+          countWhile(part_.earlierRuns, [&](uint32_t i) { return runs_[i].end <= column; });
+      run = before < part_.earlierRuns ? runs_[before] : run;
     }
     return {((part_.firstRow + row) * matrix_.rowStride) + column + run.shift, row, run.meanOf};
   }

@@ -8,7 +8,7 @@
 namespace car {
 
 /// Some neighbouring columns of a part, which are neighbours in its matrix too.
-struct alignas(kVectorBytes) ColumnRun {
+struct alignas(int64_t) ColumnRun {
   static constexpr int32_t kSums = -1;
 
   /// The run ends before this column of the part. Adding `shift` gives a column of the matrix.
@@ -21,12 +21,16 @@ struct alignas(kVectorBytes) ColumnRun {
 
 /// The rows and columns of a matrix that go to one rank, or come from it.
 struct MatrixPart {
+  /// Twice a vector's index, times this, has the vector's row in its upper 64 bits. A real division
+  /// would take most of a kernel's time.
+  uint64_t inverse;
   uint32_t firstRow;
   uint32_t rowVectors;
   uint32_t vectors;
-  /// A part without runs has the matrix's own columns.
+  /// Most parts have only their last run. The others are among the task's runs.
   uint32_t firstRun;
-  uint32_t runs;
+  uint32_t earlierRuns;
+  ColumnRun lastRun;
 };
 
 /// A matrix with a part for each rank. Its rows are aligned to a vector.

@@ -13,6 +13,8 @@ struct PitchedParts {
     return rank == ownRank ? task.own : task.sent[rank];
   }
 
+  __device__ static void prefetch(int /*rank*/, uint32_t /*frame*/) {}
+
   __device__ Wire::Fragment load(int rank, uint32_t frame) const {
     Wire::Fragment fragment;
     forEachVector<Wire::kVectors>([&](int k, uint32_t i, bool /*exists*/) {
