@@ -208,6 +208,14 @@ def test_a_lookup_is_encoded_and_then_rounded(ctx):
     assert_same_bits(look_up(ctx, job, tables, codec="bf16"), exact.bfloat16().float())
 
 
+@on_ranks(2)
+def test_the_mean_of_a_negative_length_is_nan(ctx):
+    lists = to(ctx.device, [torch.zeros(2).long(), torch.arange(3), torch.tensor([-5, 1])])
+    table, options = torch.ones(3, 4, device=ctx.device), {"modes": ["mean"] * 2}
+    result = lookup([table], *lists[:2], [1, 1], [0, 1], [4, 4], lengths=lists[2], **options)
+    assert result.isnan().tolist() == [[True] * 4 + [False] * 4]
+
+
 def check_bad_lookups(ctx, comm):
     last, ranks = ctx.world_size - 1, range(ctx.world_size)
     for dim, (indices, offsets, message) in itertools.product(

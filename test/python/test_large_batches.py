@@ -166,6 +166,17 @@ def test_lookups_of_many_frames(ctx):
     ctx.comm.check()
 
 
+@on_ranks(2)
+def test_a_bad_index_among_many_is_named_on_all_ranks(ctx):
+    batch = 100 if ctx.device.type == "cpu" else 20_000
+    indices = torch.zeros(2 * batch, dtype=torch.int64, device=ctx.device)
+    indices[-3] = 7 * ctx.rank
+    offsets = torch.arange(2 * batch + 1, device=ctx.device)
+    arguments = [torch.ones(5, 128, device=ctx.device)], indices, offsets, [batch] * 2, [0, 1]
+    with pytest.raises(IndexError, match=f"on rank 1, indices has 7 at position {2 * batch - 3}"):
+        _ = lookup(*arguments, [128, 128]), ctx.comm.check()
+
+
 @needs_gpu
 @pytest.mark.parametrize("options", [{"transport": "host"}, {"max_blocks": 1}], ids=str)
 @on_ranks(3)

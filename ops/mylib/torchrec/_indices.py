@@ -128,6 +128,8 @@ class _Bags(KJTAllToAllTensorsAwaitable):
         self._comm.check()
         offsets, indices, weights = self._received
         offsets, count = offsets.to(self._features.lengths().dtype), sum(self._length_per_key)
+        if int(offsets[-1]) != count:
+            raise IndexError("this batch has a bad index or length, which an earlier error named")
         return KeyedJaggedTensor(
             keys=self._features.keys()[self._own],
             values=indices[:count],

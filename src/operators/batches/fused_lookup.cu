@@ -25,8 +25,7 @@ class SumSpan : public PartSpan {
     const Place place = placeOf(index);
     auto sums = std::bit_cast<Packed<float, kSumsInVector>>(value);
     if (place.meanOf != ColumnRun::kSums) {
-      const auto length =
-          static_cast<float>(std::max<int64_t>(lengths_[(place.meanOf * batch_) + place.row], 1));
+      const float length = divisorOfMean(lengths_[(place.meanOf * batch_) + place.row]);
       sums = generate<kSumsInVector>([&](int i) { return sums[i] / length; });
     }
     visitFloating(dtype_, [&]<class T>(T /*type*/) {

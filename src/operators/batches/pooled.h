@@ -1,6 +1,8 @@
 // Sends each owner's pooled sums to the ranks whose samples they are, and looks them up first.
 #pragma once
 
+#include <limits>
+
 #include "format/bad_index.h"
 #include "operators/batches/sized_exchange.h"
 #include "operators/embedding/embedding.h"
@@ -61,6 +63,12 @@ struct PooledLookup {
   std::optional<Layout> lengths;
   Layout output;
 };
+
+/// Returns what a mean divides by. A negative length gives NaN.
+CAR_INLINE float divisorOfMean(int64_t length) {
+  return length < 0 ? std::numeric_limits<float>::quiet_NaN()
+                    : static_cast<float>(std::max<int64_t>(length, 1));
+}
 
 /// Returns the report of an owner's own bad index or offset, as all ranks give it.
 CAR_INLINE BadIndex ofOwner(BadIndex own, int64_t owner) {

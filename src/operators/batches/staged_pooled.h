@@ -48,8 +48,7 @@ struct FinishBags : Matrices {
       sum += packed.as<float>()[inPacked(item, *next)];
     }
     if (areMeans[first->feature] != 0) {
-      const int64_t length = lengths[(first->feature * batch) + (item / width)];
-      sum /= static_cast<float>(std::max<int64_t>(length, 1));
+      sum /= divisorOfMean(lengths[(first->feature * batch) + (item / width)]);
     }
     result.as<T>()[item] = narrow<T>(static_cast<Accumulator<T>>(sum));
   }
