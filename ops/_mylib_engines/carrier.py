@@ -19,7 +19,8 @@ from _mylib_engines.settings import Settings
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _SUMMABLE = (*_FLOATS, torch.int32, torch.int64)
 _MOST_BYTES = 2**40
-_allreduce = torch.ops.mylib.car_allreduce.default
+# Called without an overload, it skips its autograd kernel. In place, it allocates nothing.
+_allreduce_ = torch.ops.mylib.car_allreduce_
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Carrier:
         if self._is_crowded:
             # The grids of waiting ranks could leave a late one's GEMM no room. An empty call waits
             # for all ranks with one block.
-            _allreduce(self._nothing, group_name=self.car.name)
+            _allreduce_(self._nothing, group_name=self.car.name)
         return operator(*args, **options, group_name=self.car.name)
 
     def end_step(self) -> None:
@@ -89,7 +90,7 @@ class Carrier:
         Otherwise a late rank could finish the call that its peers gave up on, and then get their
         NaN through the engine's own gather of the logits.
         """
-        self.call(_allreduce, self._nothing)
+        self.call(_allreduce_, self._nothing)
 
     def normalize(
         self,
