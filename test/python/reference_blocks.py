@@ -55,6 +55,8 @@ LAYOUTS = {"linear": lambda scales: scales, "swizzled": swizzled, "packed": pack
 def dequantize(codes, scales, format, global_scale=1):
     if format.endswith("fp4"):
         nibbles = torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()
-        codes = torch.cat([FP4_VALUES, -FP4_VALUES]).to(codes.device)[nibbles]
+        # A CUDA graph could not hold a copy of the table from the host.
+        sizes = sum((nibbles % 8 == code) * size for code, size in enumerate(FP4_VALUES.tolist()))
+        codes = sizes.where(nibbles < 8, -sizes)
     steps = scales if format == "nvfp4" else scales.view(torch.float8_e8m0fnu)
     return codes.float() * (steps.float() / global_scale).repeat_interleave(SIZES[format], -1)

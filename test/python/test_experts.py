@@ -215,9 +215,9 @@ def test_ranks_that_disagree_all_raise(ctx):
             _ = call(**odd if ctx.rank else {}), comm.check()
 
 
-def both(expert_out, rows, weights, shared, weight):
-    total = moe(expert_out, rows, weights, shared, routed_scale=0.5)
-    return total, *moe_norm(expert_out, rows, weights, shared, total, weight, EPS)
+def both(expert_out, rows, weights, shared, weight, **group):
+    total = moe(expert_out, rows, weights, shared, routed_scale=0.5, **group)
+    return total, *moe_norm(expert_out, rows, weights, shared, total, weight, EPS, **group)
 
 
 def arguments_for(ctx, tokens, seed=0):
@@ -273,3 +273,19 @@ def test_a_routing_that_the_call_before_writes_is_followed(ctx):
         own = combined(outputs.cpu(), rows, weights.cpu(), None if shared is None else shared.cpu())
         for result in results:
             assert_same_bits(result, torch.ops.mylib.car_allreduce(own.to(ctx.device)))
+
+
+@needs_gpu
+@on_ranks(2, 3, 8, timeout=600)
+def test_nccl_gives_the_same_bits_compiled_and_in_a_graph(ctx):
+    arguments = arguments_for(ctx, 5)
+    with connect(ctx, "nccl", deterministic=True) as comm, torch.no_grad():
+        compiled = torch.compile(lambda: both(*arguments, group_name=comm.name), fullgraph=True)
+        compiled()
+        graph, results = capture(compiled)
+        graph.replay()
+        for result, expected in zip(results, both(*arguments), strict=True):
+            assert_same_bits(result, expected)
+        comm.check()
+        del graph
+        dist.barrier()

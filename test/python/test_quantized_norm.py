@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import mylib
 import reference_blocks
@@ -196,13 +197,14 @@ def test_a_codec_changes_only_the_sums(ctx):
         assert_quantized(results, normed, "mxfp8", None)
 
 
-def all_formats(x, residual, weight, scale):
+def all_formats(x, residual, weight, scale, **group):
     return [
         norm_quant(
             *(x, residual, weight, EPS, None, scale if format == "nvfp4" else None),
             format=format,
             scale_layout=["swizzled", "linear", "swizzled", "packed"][turn],
             keep_normed=turn < 2,
+            **group,
         )
         for turn, format in enumerate(SIZES)
     ]
@@ -239,3 +241,20 @@ def test_in_a_graph(ctx):
         results[0][1].view(torch.uint8).fill_(255)
         graph.replay()
         assert_all_same(results, all_formats(*arguments))
+
+
+@needs_gpu
+@on_ranks(2, 3, 8, timeout=600)
+def test_nccl_gives_the_same_bits_compiled_and_in_a_graph(ctx):
+    arguments = arguments_for(ctx, 5)
+    with connect(ctx, "nccl", deterministic=True) as comm, torch.no_grad():
+        compiled = torch.compile(
+            lambda: all_formats(*arguments, group_name=comm.name), fullgraph=True
+        )
+        compiled()
+        graph, results = capture(compiled)
+        graph.replay()
+        assert_all_same(results, all_formats(*arguments))
+        comm.check()
+        del graph
+        dist.barrier()
