@@ -37,7 +37,7 @@ FramePartition allToAllPartition(const Group& group, uint32_t longest,
   constexpr uint32_t kFramesInHalf =
       kChunkBytes / 2 / (Wire::Carrier::Place::kStride * kVectorBytes);
   const uint32_t slice = std::max(longest, 1U);
-  const uint32_t parts = divideUp<uint32_t>(slice, kFramesInHalf / group.worldSize);
+  const auto parts = divideUp<uint32_t>(slice, kFramesInHalf / group.worldSize);
   const uint32_t part = divideUp(slice, parts);
   const uint32_t blocks = std::min(
       {part, group.maxBlocks, group.heapsOnHost ? fitted::kStreamedBlocksOnHost : kMaxBlocks});
