@@ -39,8 +39,7 @@ FramePartition allToAllPartition(const Group& group, uint32_t longest,
   const uint32_t slice = std::max(longest, 1U);
   const auto parts = divideUp<uint32_t>(slice, kFramesInHalf / group.worldSize);
   const uint32_t part = divideUp(slice, parts);
-  const uint32_t blocks = std::min(
-      {part, group.maxBlocks, group.heapsOnHost ? fitted::kStreamedBlocksOnHost : kMaxBlocks});
+  const uint32_t blocks = FramePartition::blocksFor(group, part);
   const uint32_t warps =
       std::clamp<uint32_t>(divideUp(part, blocks) * group.worldSize, kMinThreads / kWarp, maxWarps);
   return {slice, slice, part, parts, blocks, warps, 0};

@@ -18,8 +18,7 @@ struct FramePartition {
     const uint32_t part =
         divideUp(slice, partsFor(group, size_t{frames} * Wire::kVectors * kVectorBytes));
     const uint32_t parts = divideUp(slice, part);
-    const uint32_t blocks = std::min(
-        {part, group.maxBlocks, group.heapsOnHost ? fitted::kStreamedBlocksOnHost : kMaxBlocks});
+    const uint32_t blocks = blocksFor(group, part);
     // One part is fastest with a warp for each frame. Several parts are bound by the link, which
     // more than one warp for each place in a slice would only crowd.
     const uint32_t workers = divideUp(part, blocks) * (parts > 1 ? 1 : group.worldSize);
@@ -34,6 +33,11 @@ struct FramePartition {
   static uint32_t partsFor(const Group& group, size_t bytes) {
     const double best = std::sqrt(static_cast<double>(bytes) / fitted::kBytesForOnePart);
     return group.heapsOnHost ? std::max(static_cast<uint32_t>(std::lround(best)), 1U) : 1;
+  }
+
+  static uint32_t blocksFor(const Group& group, uint32_t part) {
+    return std::min(
+        {part, group.maxBlocks, group.heapsOnHost ? fitted::kStreamedBlocksOnHost : kMaxBlocks});
   }
 
   Launch launch(const Group& group, Stream stream) const {

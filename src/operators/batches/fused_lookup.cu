@@ -123,10 +123,8 @@ void fusedLookup(const Group& group, const PooledTask& task, const BagTask& bags
   visitWire<float>(task.codec, [&]<class Wire>(std::type_identity<Wire> /*type*/) {
     using Pool = FramePool<Wire>;
     const FramePartition partition = partitionOf<Wire>(group, task, Pool::kMostWarps);
-    Launch how = partition.launch(group, stream);
-    how.sharedBytes = partition.warps * sizeof(typename Pool::Room);
     launch<pooledLookupKernel<Wire>, kForGroupsWithHeaps, Pool::kMostSharedBytes>(
-        how, group, partition, lengths, batch, task, bags);
+        Pool::launchFor(partition, group, stream), group, partition, lengths, batch, task, bags);
   });
 }
 

@@ -27,7 +27,7 @@ inline std::vector<Peer> peersOf(const JaggedAllToAll& call) {
   return peers;
 }
 
-/// A failure poisons nothing here, since the owner's step looks for one.
+/// The exchange names no output to poison, since the owner's step looks for a failure itself.
 inline Rearrangement exchangeOf(const JaggedAllToAll& call, std::span<const Peer> peers,
                                 const Sender& sender) {
   const auto words = [&](int64_t begin, int64_t end) {

@@ -1,6 +1,7 @@
 // A warp pools a frame of the whole batch's sums into shared memory, and sends it from there.
 #pragma once
 
+#include "algorithms/frame_partition.cuh"
 #include "algorithms/wires.cuh"
 #include "operators/embedding/index_checks.cuh"
 #include "operators/embedding/pooling.cuh"
@@ -13,8 +14,7 @@ struct SumRange {
   int count;
 };
 
-/// The kernel needs `sizeof(Room)` of dynamic shared memory for each warp. Whole warps make all
-/// calls.
+/// The kernel must have the grid of `launchFor`. Whole warps make all calls.
 template <class Wire>
 class FramePool : public Pool {
  public:
@@ -29,6 +29,13 @@ class FramePool : public Pool {
   static constexpr int kMostSharedBytes = kMostWarps * sizeof(Room);
 
   using Pool::Pool;
+
+  /// Returns the partition's grid, with a Room of dynamic shared memory for each warp.
+  static Launch launchFor(const FramePartition& partition, const Group& group, Stream stream) {
+    Launch how = partition.launch(group, stream);
+    how.sharedBytes = partition.warps * sizeof(Room);
+    return how;
+  }
 
   __device__ static Reduction reduction() { return {DType::kFloat32, ReduceOp::kSum, {}}; }
   __device__ static float* buffer() { return room().frame; }

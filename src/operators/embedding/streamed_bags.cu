@@ -112,10 +112,8 @@ void streamedBags(const Group& group, const LookupCall& call, const BagTask& tas
     const auto frames = static_cast<uint32_t>(divideUp<int64_t>(chunk.count, Wire::kElements));
     const FramePartition partition = FramePartition::of<Wire>(
         group, frames * (chunk.scatter ? group.worldSize : 1), FramePool<Wire>::kMostWarps);
-    Launch how = partition.launch(group, stream);
-    how.sharedBytes = partition.warps * sizeof(typename FramePool<Wire>::Room);
     launch<streamedBagsKernel<Wire>, kForGroupsWithHeaps, FramePool<Wire>::kMostSharedBytes>(
-        how, group, call, chunk, partition, task);
+        FramePool<Wire>::launchFor(partition, group, stream), group, call, chunk, partition, task);
   });
 }
 

@@ -80,9 +80,10 @@ void overHeaps(const GpuCall& on, const Rearrangement& call) {
     countedMoves(on.group, task, call.sentCounts, on.stream);
   } else if (call.spec.kind == Operator::kUnevenAllToAll) {
     unevenMoves(on.group, task, call.spec, mostPushedBytes(on.resources.topology), on.stream);
+  } else if (call.method == MoveMethod::kPushed) {
+    pushMoves(on.group, task, call.spec, on.stream);
   } else {
-    (call.method == MoveMethod::kPushed ? pushMoves : streamMoves)(on.group, task, call.spec,
-                                                                   on.stream);
+    streamMoves(on.group, task, call.spec, on.stream);
   }
   deliver(on, call, received);
   if (call.spec.codec != Codec::kNone) {

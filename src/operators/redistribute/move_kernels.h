@@ -30,7 +30,7 @@ struct MoveTask {
 /// Queues a push of parts of up to `partPushLimit` bytes. It reduces only floating types.
 void pushMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream);
 
-void streamMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream);
+void streamMoves(const Group& group, MoveTask task, const MoveSpec& spec, Stream stream);
 
 /// Queues an uneven all-to-all. Two ranks push their parts for each other if both have at most
 /// `pushedBytes`, and otherwise stream them.

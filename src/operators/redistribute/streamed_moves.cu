@@ -164,22 +164,22 @@ size_t streamedPartLimit(int worldSize) {
   return ((size_t{1} << kRoundBits) - 1) * chunkVectors(worldSize) * kVectorBytes;
 }
 
-void streamMoves(const Group& group, const MoveTask& task, const MoveSpec& spec, Stream stream) {
+void streamMoves(const Group& group, MoveTask task, const MoveSpec& spec, Stream stream) {
   Streaming plan{
       .chunk = chunkVectors(group.worldSize),
       .rounds = {},
       .isShared = spec.kind == Operator::kAllGather || spec.kind == Operator::kBroadcast};
   std::fill_n(plan.rounds, group.worldSize, roundsFor(group, task.longest));
-  MoveTask streamed = task;
   if (plan.isShared) {
-    std::ranges::fill(streamed.sent, PitchedSpan{});
-    streamed.sent[0] = task.sent[group.peerAt(0)];
+    const PitchedSpan shared = task.sent[group.peerAt(0)];
+    std::ranges::fill(task.sent, PitchedSpan{});
+    task.sent[0] = shared;
   }
   const uint32_t blocks =
       std::clamp<uint32_t>(divideUp<uint32_t>(task.longest, kMaxThreads), 1, group.maxBlocks);
   const auto of = [&]<class T>(T /*type*/) {
     launch<streamedMovesKernel<T>, kForGroupsWithHeaps>(
-        {blocks, kMaxThreads, stream, group.dependentLaunch}, group, streamed, plan);
+        {blocks, kMaxThreads, stream, group.dependentLaunch}, group, task, plan);
   };
   spec.reduces() ? visit(spec.dtype, of) : of(Copied{});
 }
