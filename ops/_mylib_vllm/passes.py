@@ -1,5 +1,6 @@
-"""The compile pass that joins an allreduce with the norm after it, and with a quantization after
-that, or with the experts or the GEMM of a small batch before it.
+"""The compile passes. One joins an allreduce with the norm after it, and with a quantization after
+that, or with the experts or the GEMM of a small batch before it. The other gives the GEMMs of large
+batches back to torch.
 
 Ranks whose graphs differ still meet: a call that has taken in its GEMM matches one that has not.
 One that has taken in its experts does not, so the ranks agree on that when they load the model.
@@ -37,6 +38,31 @@ class MylibPassManager(PostGradPassManager):
                 n + 1 for n, each in enumerate(self.passes) if type(each).__name__ in _EARLIER
             )
             self.passes.insert(max(places, default=0), FusionPass(config))
+        if fusions.LINEAR in fusions.chosen(config):
+            self.passes.insert(0, LargeBatchPass())
+
+
+class LargeBatchPass(InductorPass):
+    """Our operator would only call torch's GEMM, and its Python would slow a prefill down."""
+
+    def is_applicable_for_range(self, compile_range: Any) -> bool:
+        return compile_range.start > fusions.SMALL_BATCH
+
+    def __call__(self, graph: Graph) -> None:
+        for node in [node for node in graph.nodes if node.target is operators.local_linear]:
+            input, weight, bias = node.args
+            with graph.inserting_before(node):
+                rows = add_call(graph, aten.reshape.default, input, [-1, value(weight).shape[1]])
+                factors = rows, add_call(graph, aten.permute.default, weight, [1, 0])
+                if bias is None:
+                    product = add_call(graph, aten.mm.default, *factors)
+                else:
+                    product = add_call(graph, aten.addmm.default, bias, *factors)
+                node.replace_all_uses_with(_shaped(product, like=input))
+            graph.erase_node(node)
+
+    def uuid(self) -> str:
+        return f"mylib's large batches {fusions.digest_of_sources()}"
 
 
 class FusionPass(InductorPass):

@@ -139,7 +139,7 @@ def test_small_batches_run_on_our_linear_operators(ctx, case):
     options = {"compilation_config": {"custom_ops": ["+silu_and_mul"]}} if case == "kernels" else {}
     joined = 2 if case == "bias" and ctx.rank == 0 else 4
     small = {LINEAR: joined, NORM: 5 - joined, "car_local_linear": 8 - joined}
-    large = {LINEAR: 0, NORM: 5, "car_local_linear": 0}
+    large = {LINEAR: 0, NORM: 5, "car_local_linear": 0, "local_linear": 0}
     fused = operators.private.linear_as_allreduce_rmsnorm
     with variables(MYLIB_VLLM_LINEAR=1), mock.patch.object(fused, "default", wraps=fused.default):
         kind = case if case in DENSE else "Llama"
