@@ -9,7 +9,7 @@ namespace car {
 namespace {
 
 // The version rises with every change to what ranks send each other, in set-up or in calls.
-constexpr int kProtocolVersion = 15;
+constexpr int kProtocolVersion = 16;
 
 using Settings = std::vector<std::pair<std::string, std::string>>;
 

@@ -10,6 +10,7 @@
 #include "operators/linear/tiles.h"
 #include "operators/redistribute/schedule.h"
 #include "plan/costs.h"
+#include "plan/fusion.h"
 #include "plan/hosts.h"
 
 namespace car {
@@ -337,6 +338,32 @@ TEST(Planner, TheTableHasAMethodForEveryCall) {
       }
     }
   }
+}
+
+TEST(Planner, ANormOfManyRowsIsASecondKernelUnlessThereAreManyRanks) {
+  for (const int worldSize : {2, 3, 4, 5, 8}) {
+    Topology topology = gpus(worldSize);
+    const FusibleNorm many{Method::kPullTwoShot, 16 * kMiB, RowCover::kLong, false, true};
+    EXPECT_EQ(fusingPays(topology, many), worldSize > 4);
+    EXPECT_TRUE(
+        fusingPays(topology, {Method::kPushTwoShot, kKiB, RowCover::kClusters, true, true}));
+    EXPECT_TRUE(fusingPays(topology, {Method::kPullTwoShot, kKiB, RowCover::kLong, true, false}));
+    topology.maxBlocks = 8;
+    EXPECT_TRUE(fusingPays(topology, many));
+  }
+}
+
+TEST(Planner, APushedNormIsFusedByItsGridAndItsWork) {
+  const auto pays = [](int worldSize, RowCover cover, size_t bytes, bool quantizes) {
+    const Method method = worldSize == 2 ? Method::kPushOneShot : Method::kPushTwoShot;
+    return fusingPays(gpus(worldSize), {method, bytes, cover, quantizes, true});
+  };
+  EXPECT_TRUE(pays(2, RowCover::kOnePass, 512 * kKiB, true));
+  EXPECT_FALSE(pays(2, RowCover::kLong, 512 * kKiB, false));
+  EXPECT_TRUE(pays(4, RowCover::kLong, 512 * kKiB, true));
+  EXPECT_TRUE(pays(8, RowCover::kLong, 512 * kKiB, false));
+  EXPECT_FALSE(pays(8, RowCover::kLong, 256 * kKiB, false));
+  EXPECT_FALSE(pays(8, RowCover::kLong, 512 * kKiB, true));
 }
 
 TEST(Workspace, EachPushFitsItsSlotAndOneChunk) {

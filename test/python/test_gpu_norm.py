@@ -61,26 +61,47 @@ def assert_all_equal(results, expected, label):
         assert_same_bits(result.float(), right.float().cuda(), label)
 
 
+def assert_as_on_the_cpu(operator, arguments, layout, label):
+    """That holds for the planner's choice, and for the fused form, which max_blocks selects."""
+    expected = operator(**arguments)
+    for group in ("", "fused"):
+        assert_all_equal(operator(**stored(arguments, layout), group_name=group), expected, label)
+
+
 @on_ranks(*WORLD_SIZES, timeout=300)
 def test_all_kernels(ctx):
     mylib.init(device="cpu")
+    mylib.init(name="fused", max_blocks=64)
     dtypes = itertools.cycle([torch.bfloat16, torch.float16, torch.bfloat16, torch.float32])
     for turn, shape in enumerate(SHAPES + SHAPES[::-1]):
         arguments = arguments_for(ctx, shape, next(dtypes), turn)
         layout = "dense" if turn % 3 else LAYOUTS[(turn + ctx.rank) % len(LAYOUTS)]
         for operator, options in forms(shape[1]):
-            results = operator(**stored(arguments | options, layout))
-            assert_all_equal(results, operator(**arguments, **options), f"{shape} {turn} {options}")
+            assert_as_on_the_cpu(operator, arguments | options, layout, f"{shape} {turn} {options}")
 
 
 @on_ranks(*WORLD_SIZES, timeout=300)
 def test_the_plain_kernels(ctx):
     mylib.init(device="cpu")
+    mylib.init(name="fused", max_blocks=64)
     for turn, shape in enumerate(SHAPES):
         dtype = torch.float16 if turn % 2 else torch.bfloat16
         weight = random(shape[-1:], dtype, turn)
         arguments = arguments_for(ctx, shape, dtype, turn) | {"bias": None, "weight": weight}
-        assert_all_equal(norm(**stored(arguments)), norm(**arguments), f"{shape} {dtype}")
+        assert_as_on_the_cpu(norm, arguments, "dense", f"{shape} {dtype}")
+
+
+@on_ranks(1, timeout=300)
+def test_rows_that_a_block_holds(ctx):
+    """One rank alone fuses nothing. The widths are on both sides of each kernel's limit."""
+    mylib.init(device="cpu")
+    shapes = [(3, 8), (20_000, 8), (5, 2056), (3, 4096), (3, 4104), (2, 8192), (2, 8200)]
+    for turn, shape in enumerate(shapes * 2):
+        dtype = torch.float16 if turn % 2 else torch.bfloat16
+        arguments = arguments_for(ctx, shape, dtype, turn) | {"weight": random(shape[1:], dtype)}
+        for operator, options in forms(shape[1]):
+            results = operator(**stored(arguments | options))
+            assert_all_equal(results, operator(**arguments, **options), f"{shape} {options}")
 
 
 @on_ranks(3, 8, timeout=300)

@@ -81,8 +81,16 @@ def check_formats(ctx, shapes, **group):
 def test_it_quantizes_the_rounded_norm(ctx):
     shapes = [(128,), (0, 256), (2, 3, 384), (129, 128), (5, 7168)]
     if ctx.device.type == "cuda":
-        shapes += [(1, 16384), (13, 4096), (40, 4096), (256, 4096), (3, 40064)]
+        shapes += [(1, 16384), (13, 4096), (40, 4096), (256, 4096), (70, 5120), (3, 40064)]
     check_formats(ctx, shapes)
+
+
+@needs_gpu
+@on_ranks(2, 3, 8, timeout=300)
+def test_many_rows_in_the_fused_kernels(ctx):
+    """Without max_blocks, the planner gives most of these to a second kernel."""
+    with mylib.init(name="fused", max_blocks=64) as comm:
+        check_formats(ctx, [(40, 4096), (70, 5120), (256, 4096)], group_name=comm.name)
 
 
 @needs_gpu

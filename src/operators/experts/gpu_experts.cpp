@@ -23,23 +23,26 @@ Allreduce combineFor(const GpuCall& on, const FlatExperts& experts, Allreduce su
   return sum;
 }
 
+void sumExperts(const GpuCall& on, const FlatExperts& experts, const Allreduce& sum) {
+  if (!canFuse(experts, sum)) {
+    combineFor(on, experts, sum).queueOnGpu(on);
+    return;
+  }
+  queueWithKernel(sum, on, [&](const FusedCall& call) {
+    if (!fusedExpertSum(call, experts)) {
+      combineOnGpu(on.group, experts, sum.input.data, on.stream);
+      queueSum(call);
+    }
+  });
+}
+
 }  // namespace
 
 void ExpertAllreduce::queueOnGpu(const GpuCall& on) const {
   checkAlignedForGpu(sum.output, "output");
   CudaCompute compute(on.stream);
   ExpertTask::Copies copies;
-  const FlatExperts flat = experts.flatten(compute, on.memory, copies);
-  if (!canFuse(flat, sum)) {
-    combineFor(on, flat, sum).queueOnGpu(on);
-    return;
-  }
-  queueWithKernel(sum, on, [&](const FusedCall& call) {
-    if (!fusedExpertSum(call, flat)) {
-      combineOnGpu(on.group, flat, sum.input.data, on.stream);
-      queueSum(call);
-    }
-  });
+  sumExperts(on, experts.flatten(compute, on.memory, copies), sum);
 }
 
 void NormedExperts::queueOnGpu(const GpuCall& on) const {
@@ -47,7 +50,14 @@ void NormedExperts::queueOnGpu(const GpuCall& on) const {
   CudaCompute compute(on.stream);
   ExpertTask::Copies copies;
   const FlatExperts flat = experts.flatten(compute, on.memory, copies);
-  if (canFuse(flat, norm.sum) && isOnePlainKernel(norm, on.group)) {
+  if (!isFused(norm, on)) {
+    withFlatNorm(norm, on, [&](const FlatNorm& rows) {
+      sumExperts(on, flat, norm.sum);
+      normalizeOnGpu(on.group, rows, on.stream);
+    });
+    return;
+  }
+  if (canFuse(flat, norm.sum) && isOnePlainKernel(norm, on)) {
     queueWithKernel(norm, on, [&](const FusedCall& call, const FlatNorm& rows) {
       if (!fusedExpertNorm(call, flat, rows)) {
         combineOnGpu(on.group, flat, norm.sum.input.data, on.stream);

@@ -1,4 +1,5 @@
 #include "operators/norm/block_lanes.cuh"
+#include "operators/norm/held_row.cuh"
 #include "operators/norm/norm_launch.cuh"
 
 namespace car {
@@ -16,9 +17,26 @@ __global__ __launch_bounds__(kThreads) void quantizeKernel(const T* normed,
   clearPadding(blocks, threadInGrid(), threadsInGrid());
   for (uint64_t number = threadInGrid(); number - laneInWarp() < count; number += threadsInGrid()) {
     const auto run = reinterpret_cast<const Packed<T, kBlockRun>*>(normed)[min(number, count - 1)];
-    quantizeRun(blocks, global, widened(run),
+    const Packed<float, 1> largest{{{largestMagnitude(widened(run))}}};
+    quantizeRun(blocks, global, widened(run), largestOfBlocks(blocks, largest)[0],
                 {number < count, number, number / inRow, number % inRow});
   }
+}
+
+template <class T, int kHeld>
+__global__ __launch_bounds__(kRowThreads) void heldBlockKernel(CAR_PARAMETER FlatNorm norm,
+                                                               CAR_PARAMETER FlatBlocks blocks) {
+  forEachRowOfBlock(norm, [&](int64_t row) {
+    const float global = globalScaleOf(blocks);
+    const HeldRow<T, kHeld> held(norm, row);
+    roundAndQuantize<T, kHeld>(
+        blocks, global, norm.normed, [&](int n) { return held.valuesAt(n); },
+        [&](int n) {
+          return RunPlace{held.exists(n), static_cast<uint64_t>(held.index(n)),
+                          static_cast<uint64_t>(row), held.column(n)};
+        });
+  });
+  clearPadding(blocks, threadInGrid(), threadsInGrid());
 }
 
 template <class Grid>
@@ -51,16 +69,10 @@ class QuantizeBlocks : public Normalize<T, true, Team, BlockArgs<typename Team::
   __device__ __forceinline__ void complete(Step& step, const Batch<kCount>& results) {
     const auto& task = this->task_;
     this->normalize(step, results, [&](const auto& valuesAt) {
-#pragma unroll
-      for (int n = 0; n < kCount; ++n) {
+      roundAndQuantize<T, kCount>(task.blocks, global_, task.norm.normed, valuesAt, [&](int n) {
         const uint32_t index = results.index[n];
-        const auto normed = narrowed<T>(valuesAt(n));
-        if (task.norm.normed != nullptr) {
-          this->store(task.norm.normed, index, normed);
-        }
-        quantizeRun(task.blocks, global_, widened(normed),
-                    {this->exists(index), index, task.byRow.divide(index), this->team_.column()});
-      }
+        return RunPlace{this->exists(index), index, task.byRow.divide(index), this->team_.column()};
+      });
     });
   }
 
@@ -108,6 +120,12 @@ void quantizeOnGpu(const std::byte* normed, DType dtype, const FlatBlocks& block
     launch<quantizeKernel<T>>(Launch::covering(runs, kThreads, kThreads, stream, kMostBlocks),
                               reinterpret_cast<const T*>(normed), blocks);
   });
+}
+
+void normalizeToBlocks(const FlatNorm& norm, const FlatBlocks& blocks, Stream stream) {
+  requireQueued(withHeldRows(norm, [&]<class T, int kHeld> {
+    launch<heldBlockKernel<T, kHeld>>(rowLaunch(norm, stream), norm, blocks);
+  }));
 }
 
 void fusedQuantizedNorm(const FusedCall& sum, const FlatNorm& norm, const FlatBlocks& blocks) {

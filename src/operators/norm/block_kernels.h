@@ -14,6 +14,9 @@ struct FlatBlocks : ScaledBlocks {
 /// This is the step of its own. `normed` is dense, and aligned to a vector.
 void quantizeOnGpu(const std::byte* normed, DType dtype, const FlatBlocks& blocks, Stream stream);
 
+/// Works as `normalizeOnGpu` does, for rows that a block can hold. The norm's `normed` may be null.
+void normalizeToBlocks(const FlatNorm& norm, const FlatBlocks& blocks, Stream stream);
+
 /// Works as `fusedNorm` does, for a plain norm that is one kernel. Its `normed` may be null.
 void fusedQuantizedNorm(const FusedCall& sum, const FlatNorm& norm, const FlatBlocks& blocks);
 

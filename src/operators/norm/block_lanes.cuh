@@ -22,16 +22,24 @@ struct RunPlace {
   uint64_t column;
 };
 
-/// The whole warp calls this, with a block's runs in neighbouring lanes.
+/// Takes the largest magnitude of each of a thread's runs, and returns those of their blocks. The
+/// whole warp calls this, with a block's runs in neighbouring lanes.
+template <int kCount>
+__device__ __forceinline__ auto largestOfBlocks(const FlatBlocks& blocks,
+                                                const Packed<float, kCount>& ofRuns) {
+  return allAcrossWarp(ofRuns, Largest{}, 1U << (blocks.scaling.blockShift() - kRunShift));
+}
+
+/// `largest` is the largest magnitude in the run's block.
 template <class A>
 __device__ __forceinline__ void quantizeRun(const FlatBlocks& blocks, float global,
-                                            const Packed<A, kBlockRun>& values, RunPlace at) {
-  const int shift = blocks.scaling.blockShift() - kRunShift;
-  const BlockScale scale =
-      blocks.scaling.scaleFor(acrossWarp(largestMagnitude(values), Largest{}, 1 << shift), global);
+                                            const Packed<A, kBlockRun>& values, float largest,
+                                            RunPlace at) {
   if (!at.exists) {
     return;
   }
+  const int shift = blocks.scaling.blockShift() - kRunShift;
+  const BlockScale scale = blocks.scaling.scaleFor(largest, global);
   if (blocks.scaling.hasFp4Codes()) {
     uint32_t codes = 0;
 #pragma unroll
@@ -45,6 +53,27 @@ __device__ __forceinline__ void quantizeRun(const FlatBlocks& blocks, float glob
   }
   if (const uint64_t block = at.column >> shift; block << shift == at.column) {
     blocks.scales[blocks.map.offsetOf(at.row, block)] = scale.code;
+  }
+}
+
+/// Rounds a thread's `kCount` runs of a norm's result to T, stores them unless `normed` is null,
+/// and quantizes them. The whole warp calls this.
+template <class T, int kCount, class ValuesAt, class PlaceOf>
+__device__ __forceinline__ void roundAndQuantize(const FlatBlocks& blocks, float global,
+                                                 std::byte* normed, const ValuesAt& valuesAt,
+                                                 const PlaceOf& placeOf) {
+  Packed<T, kBlockRun> runs[kCount];
+  const auto largest = largestOfBlocks(blocks, generate<kCount>([&](int n) {
+                                         runs[n] = narrowed<T>(valuesAt(n));
+                                         return largestMagnitude(widened(runs[n]));
+                                       }));
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    const RunPlace at = placeOf(n);
+    if (normed != nullptr && at.exists) {
+      reinterpret_cast<Vector*>(normed)[at.number] = std::bit_cast<Vector>(runs[n]);
+    }
+    quantizeRun(blocks, global, widened(runs[n]), largest[n], at);
   }
 }
 

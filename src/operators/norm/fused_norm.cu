@@ -14,13 +14,28 @@ NormOutputs NormOutputs::of(const FlatNorm& norm) {
   return {{{norm.sums, bytes}, {norm.codes, count}, {norm.scales, scales * sizeof(float)}}};
 }
 
+bool FlatNorm::hasBlocksWithinWarps() const {
+  const auto lanes = static_cast<int64_t>(kVectorBytes / elementBytes(dtype));
+  return blockSize == 0 || blockSize == width ||
+         (std::has_single_bit(static_cast<uint64_t>(blockSize)) && blockSize >= lanes &&
+          blockSize <= lanes * kWarp);
+}
+
 bool canFuse(const Group& group, const FlatNorm& norm) {
   const auto lanes = static_cast<int64_t>(kVectorBytes / elementBytes(norm.dtype));
-  const bool withinWarp = std::has_single_bit(static_cast<uint64_t>(norm.blockSize)) &&
-                          norm.blockSize >= lanes && norm.blockSize <= lanes * kWarp;
   return !group.heapsOnHost && norm.dtype != DType::kFloat64 && norm.rows > 0 &&
          norm.width % lanes == 0 && RowGrid::fits(group, norm.width / lanes) &&
-         (norm.blockSize == 0 || norm.blockSize == norm.width || withinWarp);
+         norm.hasBlocksWithinWarps();
+}
+
+RowCover coverOf(const Group& group, const FlatNorm& norm, Method method) {
+  if (clustersFor(group, norm, method)) {
+    return RowCover::kClusters;
+  }
+  const int64_t rows = rowsOfRank(group, norm, method);
+  const RowGrid grid = RowGrid::over(group, std::min<int64_t>(rows, INT32_MAX), vectorsInRow(norm));
+  return grid.blocks == 1 && rows <= int64_t{grid.teams} * grid.depth ? RowCover::kOnePass
+                                                                      : RowCover::kLong;
 }
 
 bool callsRoll(const Group& group, const FlatNorm& norm) {

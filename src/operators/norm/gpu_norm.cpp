@@ -31,6 +31,7 @@ FlatNorm flatten(const NormTask& task, const GpuCall& on, std::array<Borrowed, 3
     return (copies.at(used++) = flattened(tensor, compute, on.memory, alignment)).get();
   };
   FlatNorm norm = shapeOf(task);
+  norm.startsEarly = on.group.dependentLaunch && !on.resources.topology.maxBlocks;
   norm.inFloat32 = NormConstants<float>::of(norm.width, task.eps, task.weightOffset);
   norm.inFloat64 = NormConstants<double>::of(norm.width, task.eps, task.weightOffset);
   norm.residual = task.residual ? flat(*task.residual, kVectorBytes) : nullptr;
@@ -58,8 +59,8 @@ int64_t mostRowsOfKernel(const FlatNorm& norm) {
 }
 
 template <class Kernel>
-void fuse(const GpuCall& on, const Allreduce& sum, const FlatNorm& norm, Method method,
-          const Kernel& kernel) {
+void fuse(const GpuCall& on, const Allreduce& sum, const FlatNorm& norm, const Kernel& kernel) {
+  const Method method = rowOf(sum.schedule.method).forRows.value_or(sum.schedule.method);
   CudaCompute compute(on.stream);
   const int64_t most = mostRowsOfKernel(norm);
   on.awaitPeersInBackground();
@@ -123,38 +124,60 @@ bool NormedAllreduce::takesPushedInput(const Group& group) const {
          callsRoll(group, norm);
 }
 
-bool isOnePlainKernel(const NormedAllreduce& call, const Group& group) {
+bool isOnePlainKernel(const NormedAllreduce& call, const GpuCall& on) {
   const FlatNorm norm = shapeOf(call.task);
-  return rowOf(call.sum.schedule.method).forRows && canFuse(group, norm) &&
-         norm.rows <= mostRowsOfKernel(norm) && elementBytes(norm.dtype) == 2 &&
-         !norm.otherWeight && !call.sum.bias && !call.task.scales;
+  return isFused(call, on) && norm.rows <= mostRowsOfKernel(norm) &&
+         elementBytes(norm.dtype) == 2 && !norm.otherWeight && !call.sum.bias && !call.task.scales;
 }
 
 void queueWithKernel(const NormedAllreduce& call, const GpuCall& on,
                      const std::function<void(const FusedCall&, const FlatNorm&)>& kernel) {
+  withFlatNorm(call, on, [&](const FlatNorm& whole) {
+    fuse(on, call.sum, whole,
+         [&](const FusedCall& sum, const FlatNorm& norm, const NormOutputs& /*poisoned*/) {
+           kernel(sum, norm);
+         });
+  });
+}
+
+bool isFused(const NormedAllreduce& call, const GpuCall& on) {
+  const FlatNorm norm = shapeOf(call.task);
+  const auto method = rowOf(call.sum.schedule.method).forRows;
+  if (!method || !canFuse(on.group, norm)) {
+    return false;
+  }
+  return fusingPays(on.resources.topology,
+                    {.method = *method,
+                     .bytes = call.task.sums.bytes(),
+                     .cover = coverOf(on.group, norm, *method),
+                     .quantizes = call.task.scales || call.spec.kind == Operator::kRmsNormQuant,
+                     .holdsRows = canHoldRows(norm)});
+}
+
+bool holdsRows(const NormedAllreduce& call) {
+  return canHoldRows(shapeOf(call.task));
+}
+
+void withFlatNorm(const NormedAllreduce& call, const GpuCall& on,
+                  const std::function<void(const FlatNorm&)>& queue) {
   std::array<Borrowed, 3> copies;
-  const Method method = call.sum.schedule.method;
-  fuse(on, call.sum, flatten(call.task, on, copies), rowOf(method).forRows.value_or(method),
-       [&](const FusedCall& sum, const FlatNorm& norm, const NormOutputs& /*poisoned*/) {
-         kernel(sum, norm);
-       });
+  queue(flatten(call.task, on, copies));
 }
 
 void NormedAllreduce::queueWithoutSum(const GpuCall& on) const {
-  std::array<Borrowed, 3> copies;
-  normalizeOnGpu(flatten(task, on, copies), &on.group.state->failed, on.stream);
+  withFlatNorm(*this, on, [&](const FlatNorm& norm) { normalizeOnGpu(on.group, norm, on.stream); });
 }
 
 void NormedAllreduce::queueOnGpu(const GpuCall& on) const {
   checkForGpu();
-  std::array<Borrowed, 3> copies;
-  const FlatNorm norm = flatten(task, on, copies);
-  if (const auto method = rowOf(sum.schedule.method).forRows; method && canFuse(on.group, norm)) {
-    fuse(on, sum, norm, *method, fusedNorm);
-  } else {
-    sum.queueOnGpu(on);
-    normalizeOnGpu(norm, &on.group.state->failed, on.stream);
-  }
+  withFlatNorm(*this, on, [&](const FlatNorm& norm) {
+    if (isFused(*this, on)) {
+      fuse(on, sum, norm, fusedNorm);
+    } else {
+      sum.queueOnGpu(on);
+      normalizeOnGpu(on.group, norm, on.stream);
+    }
+  });
 }
 
 }  // namespace car

@@ -7,8 +7,18 @@
 
 namespace car {
 
+/// Whether the norm runs inside the allreduce's kernels. All ranks get the same answer.
+bool isFused(const NormedAllreduce& call, const GpuCall& on);
+
+/// Whether the norm, as a step of its own, would hold its rows in registers.
+bool holdsRows(const NormedAllreduce& call);
+
+/// Calls `queue` with the call's tensors, or with dense copies of those that need one.
+void withFlatNorm(const NormedAllreduce& call, const GpuCall& on,
+                  const std::function<void(const FlatNorm&)>& queue);
+
 /// Whether the call is a single kernel with a plain epilogue, which a fusion may replace.
-bool isOnePlainKernel(const NormedAllreduce& call, const Group& group);
+bool isOnePlainKernel(const NormedAllreduce& call, const GpuCall& on);
 
 /// Queues such a call with `kernel` in the place of `fusedNorm`. That kernel must have the same
 /// grid, so that ranks may differ in which of the two they run.

@@ -18,9 +18,16 @@ void QuantizedNorm::queueOnGpu(const GpuCall& on) const {
   const Borrowed global =
       globalScale ? flattened(*globalScale, compute, beforeSending(on.memory)) : nullptr;
   const FlatBlocks flat{blocks, reinterpret_cast<const float*>(global.get())};
-  if (isOnePlainKernel(norm, on.group)) {
+  if (isOnePlainKernel(norm, on)) {
     queueWithKernel(norm, on, [&](const FusedCall& sum, const FlatNorm& rows) {
       fusedQuantizedNorm(sum, rows, flat);
+    });
+    return;
+  }
+  if (holdsRows(norm)) {
+    withFlatNorm(norm, on, [&](const FlatNorm& rows) {
+      norm.sum.queueOnGpu(on);
+      normalizeToBlocks(rows, flat, on.stream);
     });
     return;
   }

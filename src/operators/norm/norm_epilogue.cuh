@@ -214,12 +214,7 @@ class Normalize {
     if (norm_.scalesRows()) {
       return team_.reduce(step, largest, Largest{}, [](float of) { return float8ScaleFor(of); });
     }
-#pragma unroll 1
-    for (uint32_t distance = 1; distance < sharing(); distance *= 2) {
-      largest = generate<kCount>([&](int n) {
-        return Largest{}(largest[n], __shfl_xor_sync(~0U, largest[n], static_cast<int>(distance)));
-      });
-    }
+    largest = allAcrossWarp(largest, Largest{}, sharing());
     return generate<kCount>([&](int n) { return float8ScaleFor(largest[n]); });
   }
 

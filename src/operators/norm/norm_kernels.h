@@ -3,6 +3,7 @@
 
 #include "algorithms/fused_call.h"
 #include "format/norm.h"
+#include "plan/fusion.h"
 
 namespace car {
 
@@ -17,11 +18,16 @@ struct NormRows {
 
 /// A NormTask whose tensors are all dense, and aligned to a vector. Those that it lacks are null.
 struct FlatNorm : NormRows {
+  static constexpr int64_t kWidestHeldRow = 8192;
+
   /// Returns the norm of the `count` rows from `first` on.
   FlatNorm part(int64_t first, int64_t count) const;
 
   /// Whether one scale serves a whole row, and has to be found.
   CAR_INLINE bool scalesRows() const { return staticScale == nullptr && blockSize == width; }
+
+  /// Whether the threads with a vector each of one FP8 block, if any, need no other warp.
+  bool hasBlocksWithinWarps() const;
 
   template <class A>
   CAR_INLINE const NormConstants<A>& constants() const {
@@ -35,6 +41,8 @@ struct FlatNorm : NormRows {
   DType dtype;
   /// Whether the weight is float32, and `dtype` is not.
   bool otherWeight;
+  /// Whether a step of its own may start, and wait, while the allreduce still runs.
+  bool startsEarly;
   int64_t rows;
   int64_t width;
   NormConstants<double> inFloat64;
@@ -47,8 +55,11 @@ struct FlatNorm : NormRows {
   int64_t scaleBlockStride;
 };
 
-/// A NaN in the sums reaches all outputs but a static scale's copy, which is NaN if `*failed`.
-void normalizeOnGpu(const FlatNorm& norm, const uint64_t* failed, Stream stream);
+/// A NaN in the sums reaches all outputs but a static scale's copy, which is NaN after a failure.
+void normalizeOnGpu(const Group& group, const FlatNorm& norm, Stream stream);
+
+/// Whether that step has its fast kernels, in which a block holds a row in its registers.
+bool canHoldRows(const FlatNorm& norm);
 
 /// The outputs of a norm, which a failure poisons. Each is a whole number of 32-bit words.
 struct NormOutputs {
@@ -64,6 +75,9 @@ struct NormOutputs {
 
 /// The answer depends only on what all ranks share.
 bool canFuse(const Group& group, const FlatNorm& norm);
+
+/// Returns how the fused kernel of that `method` would cover a norm that can be fused.
+RowCover coverOf(const Group& group, const FlatNorm& norm, Method method);
 
 /// Whether a norm that can be fused calls the roll, if it is pushed in one shot.
 bool callsRoll(const Group& group, const FlatNorm& norm);

@@ -44,6 +44,20 @@ __device__ __forceinline__ A acrossWarp(A value, const Combine& combine, int thr
   return value;
 }
 
+/// Does `acrossWarp` for each value. The shuffles of different values overlap.
+template <int kCount, class Combine>
+__device__ __forceinline__ Packed<float, kCount> allAcrossWarp(Packed<float, kCount> values,
+                                                               const Combine& combine,
+                                                               uint32_t threads) {
+#pragma unroll 1
+  for (uint32_t distance = 1; distance < threads; distance *= 2) {
+    values = generate<kCount>([&](int n) {
+      return combine(values[n], __shfl_xor_sync(~0U, values[n], static_cast<int>(distance)));
+    });
+  }
+  return values;
+}
+
 /// Does `acrossWarp` for all the values at once, in far fewer shuffles. Lane i gets the result for
 /// value i modulo kCount, which is a power of two.
 template <int kCount, class Combine>

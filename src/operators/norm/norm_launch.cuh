@@ -11,6 +11,19 @@ inline uint32_t vectorsInRow(const FlatNorm& norm) {
   return static_cast<uint32_t>(norm.width * elementBytes(norm.dtype) / kVectorBytes);
 }
 
+inline std::optional<ClusterGrid> clustersFor(const Group& group, const FlatNorm& norm,
+                                              Method method) {
+  return rowOf(method).form == Form::kPushed
+             ? ClusterGrid::over(group, norm.rows, vectorsInRow(norm))
+             : std::nullopt;
+}
+
+/// Returns the most rows that one rank reduces.
+inline int64_t rowsOfRank(const Group& group, const FlatNorm& norm, Method method) {
+  return divideUp<int64_t>(norm.rows,
+                           rowOf(method).algorithm == Algorithm::kOneShot ? 1 : group.worldSize);
+}
+
 template <template <class> class SourceOf, template <class> class NormOf, class SourceArgs,
           class Args>
 bool pushInClusters(const FusedCall& sum, const FlatNorm& norm, const SourceArgs& source,
@@ -45,12 +58,10 @@ template <template <class> class SourceOf, template <class> class ShortOf,
   const Group& group = sum.group;
   const KernelRow& row = rowOf(sum.method);
   const uint32_t vectors = vectorsInRow(norm);
-  if (const auto grid = ClusterGrid::over(group, norm.rows, vectors);
-      grid && row.form == Form::kPushed) {
+  if (const auto grid = clustersFor(group, norm, sum.method)) {
     return pushInClusters<SourceOf, ShortOf>(sum, norm, source, argsFor(*grid));
   }
-  const auto rows = static_cast<uint32_t>(
-      divideUp<int64_t>(norm.rows, row.algorithm == Algorithm::kOneShot ? 1 : group.worldSize));
+  const auto rows = static_cast<uint32_t>(rowsOfRank(group, norm, sum.method));
   const RowGrid grid = RowGrid::over(group, rows, vectors);
   FusedLaunch call{sum, grid.launch(group, row.form == Form::kPulled ? 0 : 1, sum.stream),
                    rows > grid.teams * grid.depth};

@@ -1,13 +1,10 @@
-// The unfused norm. A block reads its row once for the squares, and again for the result.
+// The unfused norm, in which a block has a row. If it cannot hold that, it reads the row once for
+// the squares, and again for the result.
 
-#include "operators/norm/norm_lanes.cuh"
+#include "operators/norm/held_row.cuh"
 
 namespace car {
 namespace {
-
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarp;
-constexpr int64_t kMostBlocks = 16384;
 
 // A thread moves one pack of `kLanes` elements at a time.
 template <class T, int kLanes>
@@ -40,7 +37,7 @@ class Row {
 
   template <class Body>
   __device__ __forceinline__ void forEachPack(const Body& body) const {
-    for (int64_t i = threadIdx.x; i < packs_; i += kThreads) {
+    for (int64_t i = threadIdx.x; i < packs_; i += kRowThreads) {
       body(i);
     }
   }
@@ -53,7 +50,7 @@ class Row {
     for (int64_t tree = 0; tree < packs_; tree += int64_t{kSegments} * kWarp) {
       __syncthreads();
       for (int segment = static_cast<int>(threadIdx.x / kWarp); segment < kSegments;
-           segment += kWarps) {
+           segment += kRowWarps) {
         const int64_t begin = tree + (int64_t{segment} * kWarp);
         const A squares = begin < packs_ ? acrossWarp(squaresAt(begin + laneInWarp()), Sum{}) : 0;
         if (laneInWarp() == 0) {
@@ -94,7 +91,7 @@ class Row {
   }
 
   __device__ float findScale() const {
-    __shared__ Packed<float, kWarps> ofWarps;
+    __shared__ Packed<float, kRowWarps> ofWarps;
     float largest = 0;
     forEachPack([&](int64_t i) { largest = Largest{}(largest, largestMagnitude(valuesAt(i))); });
     largest = acrossWarp(largest, Largest{});
@@ -114,7 +111,7 @@ class Row {
     const int64_t size = norm_.blockSize / kLanes;
     const int sharing = 1 << (31 - __clz(static_cast<int>(std::min<int64_t>(size, kWarp))));
     const auto member = static_cast<int>(threadIdx.x % sharing);
-    for (int64_t first = 0; first * size < packs_; first += kThreads / sharing) {
+    for (int64_t first = 0; first * size < packs_; first += kRowThreads / sharing) {
       const int64_t block = first + (threadIdx.x / sharing);
       const int64_t end = std::min((block + 1) * size, packs_);
       float largest = 0;
@@ -138,26 +135,85 @@ class Row {
   A inverse_ = 0;
 };
 
-template <class T, int kLanes>
-__global__ __launch_bounds__(kThreads) void normKernel(CAR_PARAMETER FlatNorm norm,
-                                                       const uint64_t* failed) {
+__device__ void copyStaticScale(const FlatNorm& norm, const uint64_t* failed) {
   if (norm.staticScale != nullptr && threadInGrid() == 0) {
     *norm.scales = *failed == 0 ? *norm.staticScale : std::bit_cast<float>(~0U);
   }
-  for (int64_t row = blockIdx.x; row < norm.rows; row += gridDim.x) {
-    Row<T, kLanes>(norm, row).normalize();
-  }
+}
+
+template <class T, int kLanes>
+__global__ __launch_bounds__(kRowThreads) void normKernel(CAR_PARAMETER FlatNorm norm,
+                                                          const uint64_t* failed) {
+  forEachRowOfBlock(norm, [&](int64_t row) { Row<T, kLanes>(norm, row).normalize(); });
+  copyStaticScale(norm, failed);
+}
+
+template <class T, int kHeld>
+__global__ __launch_bounds__(kRowThreads) void heldNormKernel(CAR_PARAMETER FlatNorm norm) {
+  forEachRowOfBlock(norm, [&](int64_t row) {
+    const HeldRow<T, kHeld> held(norm, row);
+#pragma unroll
+    for (int n = 0; n < kHeld; ++n) {
+      if (held.exists(n)) {
+        reinterpret_cast<Vector*>(norm.normed)[held.index(n)] =
+            std::bit_cast<Vector>(narrowed<T>(held.valuesAt(n)));
+      }
+    }
+  });
+}
+
+template <class T, int kHeld>
+__global__ __launch_bounds__(kRowThreads) void heldFp8Kernel(CAR_PARAMETER FlatNorm norm,
+                                                             const uint64_t* failed) {
+  using Held = HeldRow<T, kHeld>;
+  const uint32_t sharing = static_cast<uint32_t>(norm.blockSize) / Held::kLanes;
+  forEachRowOfBlock(norm, [&](int64_t row) {
+    const Held held(norm, row);
+    auto largest = generate<kHeld>(
+        [&](int n) { return held.exists(n) ? largestMagnitude(held.valuesAt(n)) : 0; });
+    if (norm.scalesRows()) {
+      largest.fill(Held::acrossRow(largest, Largest{}));
+    } else if (norm.staticScale == nullptr) {
+      largest = allAcrossWarp(largest, Largest{}, sharing);
+    }
+#pragma unroll
+    for (int n = 0; n < kHeld && held.exists(n); ++n) {
+      const bool isFound = norm.staticScale == nullptr;
+      const float scale = isFound ? float8ScaleFor(largest[n]) : *norm.staticScale;
+      reinterpret_cast<uint64_t*>(norm.codes)[held.index(n)] =
+          std::bit_cast<uint64_t>(float8CodesOf(held.valuesAt(n), float8FactorFor(scale)));
+      if (const uint32_t block = Held::column(n) / sharing;
+          isFound && block * sharing == Held::column(n)) {
+        norm.scales[(row * norm.scaleRowStride) + (block * norm.scaleBlockStride)] = scale;
+      }
+    }
+  });
+  copyStaticScale(norm, failed);
 }
 
 }  // namespace
 
-void normalizeOnGpu(const FlatNorm& norm, const uint64_t* failed, Stream stream) {
-  const Launch grid = Launch::covering(norm.rows, 1, kThreads, stream, kMostBlocks);
+bool canHoldRows(const FlatNorm& norm) {
+  constexpr int64_t kLanes = kVectorBytes / 2;
+  static_assert(FlatNorm::kWidestHeldRow == 4 * kLanes * kRowThreads);
+  return elementBytes(norm.dtype) == 2 && !norm.otherWeight && norm.width % kLanes == 0 &&
+         norm.width <= FlatNorm::kWidestHeldRow && norm.hasBlocksWithinWarps();
+}
+
+void normalizeOnGpu(const Group& group, const FlatNorm& norm, Stream stream) {
+  const Launch grid = rowLaunch(norm, stream);
+  const uint64_t* failed = &group.state->failed;
+  const bool isHeld = withHeldRows(norm, [&]<class T, int kHeld> {
+    norm.blockSize == 0 ? launch<heldNormKernel<T, kHeld>>(grid, norm)
+                        : launch<heldFp8Kernel<T, kHeld>>(grid, norm, failed);
+  });
   visit(norm.dtype, [&]<class T>(T /*type*/) {
     if constexpr (constexpr int kLanes = Partial<T>::kLanes; !std::is_integral_v<T>) {
-      norm.width % kLanes == 0 && norm.blockSize % kLanes == 0
-          ? launch<normKernel<T, kLanes>>(grid, norm, failed)
-          : launch<normKernel<T, 1>>(grid, norm, failed);
+      if (!isHeld) {
+        norm.width % kLanes == 0 && norm.blockSize % kLanes == 0
+            ? launch<normKernel<T, kLanes>>(grid, norm, failed)
+            : launch<normKernel<T, 1>>(grid, norm, failed);
+      }
     }
   });
 }
