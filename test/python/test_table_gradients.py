@@ -32,8 +32,9 @@ allreduce = on_device(torch.ops.mylib.car_allreduce)
 close = functools.partial(assert_close, rtol=1e-4, atol=1e-3)
 
 
-def leaves(*tensors):
-    return [x.detach().clone().requires_grad_(x.is_floating_point()) for x in tensors]
+def leaves(*tensors, device="cpu"):
+    """A sparse gradient cannot pass a copy between devices, so its leaf must be on the rank's."""
+    return [x.detach().to(device, copy=True).requires_grad_(x.is_floating_point()) for x in tensors]
 
 
 @on_ranks(3)
@@ -91,7 +92,7 @@ def test_many_tables_scattered(ctx, compiled):
         bags = [make_bags(batch, count, seed=count) for count in rows]
         indices, offsets = join(bags)
         theirs, ours = leaves(*[torch.randn(len(indices), **seeded(2))] * 2)
-        tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards)
+        tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards, device=ctx.device)
         parts = zip(tables, bags, theirs.split([len(bag[0]) for bag in bags]), strict=True)
         expected = 2 * torch.cat([pooled(table, *bag, w) for table, bag, w in parts], 1)
         grads = inputs(ctx, (batch // 2, sum(dims)))
@@ -111,7 +112,8 @@ def test_neighbouring_tables_of_one_width_share_a_backward(ctx, mode, sparse):
     rows, dims = [7, 1, 30, 5, 9, 2], [4, 4, 4, 4, 6, 6]
     tables = leaves(*(make_table(*size, seed=size[0])[0] for size in zip(rows, dims, strict=True)))
     shards, begins = zip(*(shard_of(ctx, table.detach()) for table in tables), strict=True)
-    own = [shard.clone().requires_grad_(number != 3) for number, shard in enumerate(shards)]
+    own = leaves(*shards, device=ctx.device)
+    own[3].requires_grad_(False)
     bags = [make_bags(5, count, seed=count) for count in rows]
     grads = inputs(ctx, (5, sum(dims)))
     parts = [pooled(table, *bag, mode=mode) for table, bag in zip(tables, bags, strict=True)]
@@ -121,7 +123,7 @@ def test_neighbouring_tables_of_one_width_share_a_backward(ctx, mode, sparse):
     assert own.pop(3).grad is None
     for shard, table in zip(own, tables[:3] + tables[4:], strict=True):
         assert shard.grad.is_sparse == sparse
-        close(shard.grad.to_dense(), shard_of(ctx, table.grad)[0])
+        close(shard.grad.to_dense().cpu(), shard_of(ctx, table.grad)[0])
 
 
 def capturing(is_on):
@@ -165,13 +167,13 @@ def test_the_weights_of_neighbouring_tables(ctx, how):
     for shard, table in zip(own, tables, strict=True):
         if shard.requires_grad:
             assert shard.grad.is_sparse == (how == "sparse")
-            close(shard.grad.to_dense(), shard_of(ctx, table.grad)[0])
+            close(shard.grad.to_dense().cpu(), shard_of(ctx, table.grad)[0])
 
 
-def operators_of_backward(formats, rows=9, sparse=False):
+def operators_of_backward(ctx, formats, rows=9, sparse=False):
     """Counts the operators of a backward with weights, but not those that torch's own call."""
     count = len(formats)
-    shards = leaves(*(make_table(rows, 8, format)[0] for format in formats))
+    shards = leaves(*(make_table(rows, 8, format)[0] for format in formats), device=ctx.device)
     indices, offsets = join([make_bags(5, rows)] * count)
     (weights,) = leaves(torch.ones(len(indices)))
     options = {"formats": formats, "embedding_dims": [8] * count, "sparse": sparse}
@@ -190,9 +192,8 @@ def operators_of_backward(formats, rows=9, sparse=False):
 @on_ranks(1)
 def test_only_the_reads_grow_with_the_tables(ctx):
     def growth(formats, **options):
-        few, many = (operators_of_backward(formats * n, **options) for n in (2, 6))
-        # On a GPU the test itself copies each gradient to the host.
-        return {name: n for name, n in (many - few).items() if name != "to"}
+        few, many = (operators_of_backward(ctx, formats * n, **options) for n in (2, 6))
+        return many - few
 
     assert growth(["dense"]) == {"index": 4}
     assert growth(["dense"], sparse=True) == {"index": 4, "sparse_coo_tensor": 4}
@@ -204,7 +205,7 @@ def test_only_the_reads_grow_with_the_tables(ctx):
 @on_ranks(1)
 def test_frozen_tables_share_a_backward_whatever_their_size(ctx):
     with mock.patch("mylib._table_autograd._MOST_JOINED_ELEMENTS", 1):
-        assert operators_of_backward(FORMATS[1:])["searchsorted"] == 1
+        assert operators_of_backward(ctx, FORMATS[1:])["searchsorted"] == 1
 
 
 @pytest.mark.parametrize("format", ["dense", "tbe4"])
