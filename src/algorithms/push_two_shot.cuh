@@ -90,7 +90,10 @@ __global__ __launch_bounds__(kMaxThreads, kResidentTwoShotBlocks<E, kCapacity>) 
     Batch<1> own{{index}, {neverEmpty(source.loadIf(exists, index))}};
     reducePushed<kCapacity>(step, kNowhere, epilogue, own,
                             [&](int /*k*/, uint32_t sender) { return slots.input(sender, place); });
-    pdlLaunchDependents();
+    // A thread without a vector has heard from no peer.
+    if (exists) {
+      pdlLaunchDependents();
+    }
     const Vector result = neverEmpty(own.value[0]);
     slots.sendResult(exists, place, result);
     epilogue.storeResult(index, result);

@@ -119,10 +119,13 @@ def test_a_few_rows_in_two_shots(ctx):
                 assert_all_equal(results, operator(**arguments, **options), f"{shape} {options}")
 
 
-@pytest.mark.parametrize("shape", [(1, 32768), (1, 8192), (4, 8192), (7, 8192)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 32768), (1, 8192), (4, 8192), (7, 8192), (1500, 72), (300, 2056)], ids=str
+)
 @on_ranks(4, 8)
 def test_a_late_ranks_blocks_find_room_on_a_shared_gpu(ctx, shape):
-    """A row's blocks wait for each other, so all must run while the peers hold their places."""
+    """A row's blocks wait for each other, so all must run while the peers hold their places. The
+    last two shapes can get a second kernel, which starts early and could fill the GPU."""
     x = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
     own = Random(ctx.rank)
 

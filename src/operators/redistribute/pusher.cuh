@@ -114,7 +114,10 @@ class Pusher {
     Batch<1> sum{{index}, {neverEmpty(loadPart(task_.own, index))}};
     reducePushed<kCapacity>(step_, task_.kept.vectors(), MoveReducer<T>{task_.reduction}, sum,
                             [&](int /*k*/, int sender) { return slots_.own(slot(sender, index)); });
-    pdlLaunchDependents();
+    // Beyond the end of this rank's part, a thread has heard from no peer.
+    if (index < task_.kept.vectors()) {
+      pdlLaunchDependents();
+    }
     storePart(task_.kept, index, sum.value[0]);
   }
 
