@@ -92,7 +92,7 @@ def test_many_tables_scattered(ctx, compiled):
         bags = [make_bags(batch, count, seed=count) for count in rows]
         indices, offsets = join(bags)
         theirs, ours = leaves(*[torch.randn(len(indices), **seeded(2))] * 2)
-        tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards, device=ctx.device)
+        tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards)
         parts = zip(tables, bags, theirs.split([len(bag[0]) for bag in bags]), strict=True)
         expected = 2 * torch.cat([pooled(table, *bag, w) for table, bag, w in parts], 1)
         grads = inputs(ctx, (batch // 2, sum(dims)))
@@ -143,7 +143,7 @@ def test_the_weights_of_neighbouring_tables(ctx, how):
     rows, dims, formats = zip(*shapes, strict=True)
     made = [make_table(*shape, seed=i) for i, shape in enumerate(shapes)]
     shards, begins = zip(*(shard_of(ctx, stored) for stored, _, _ in made), strict=True)
-    tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards)
+    tables, own = leaves(*(values for _, values, _ in made)), leaves(*shards, device=ctx.device)
     own[3:5] = shards[3:5]
     bags = [make_bags(5, count, seed=i) for i, count in enumerate(rows)]
     indices, offsets = join(bags)
@@ -193,7 +193,8 @@ def operators_of_backward(ctx, formats, rows=9, sparse=False):
 def test_only_the_reads_grow_with_the_tables(ctx):
     def growth(formats, **options):
         few, many = (operators_of_backward(ctx, formats * n, **options) for n in (2, 6))
-        return many - few
+        # In torch 2.11, making a sparse tensor calls `to` on its parts.
+        return {name: n for name, n in (many - few).items() if name != "to"}
 
     assert growth(["dense"]) == {"index": 4}
     assert growth(["dense"], sparse=True) == {"index": 4, "sparse_coo_tensor": 4}
