@@ -22,7 +22,11 @@ def forward(original: Callable[..., Any], runner: Any, *args: Any, **options: An
 def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, result: Any) -> Any:
     for each in carried.values():
         # A step has this event if the next may be running already, and that must not be awaited.
-        if (copied := getattr(result, "copy_done", None)) is not None:
-            copied.synchronize()
-        each.carrier.car.check(wait=copied is None)
+        copied = getattr(result, "copy_done", None)
+        try:
+            if copied is not None:
+                copied.synchronize()
+        finally:
+            # A sampler may assert on a failed call's NaN, and CUDA's error would hide the cause.
+            each.carrier.car.check(wait=copied is None)
     return original(scheduler, batch, result)
