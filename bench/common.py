@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 import statistics
 import sys
@@ -63,6 +64,15 @@ def where_with_nccl(context: Context) -> str:
 
 def add_world_sizes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-sizes", type=int, nargs="+", choices=[2, 4, 8], default=[2, 4, 8])
+
+
+def compiling_for(batches: Sequence[int]) -> Iterator[int]:
+    """Yields the batches, the largest first. Inductor tunes a kernel of dynamic shapes for its
+    first call, so few tokens and many each get a compilation of their own."""
+    for has_many, some in itertools.groupby(sorted(batches, reverse=True), lambda size: size > 64):
+        torch.compiler.reset()
+        torch.compiler.config.cache_key_tag = f"many tokens: {has_many}"
+        yield from some
 
 
 def copies_of(x: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:

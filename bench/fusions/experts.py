@@ -2,7 +2,6 @@
 compiled gather with their fused norms or ours after it: bfloat16, top 8, in CUDA graphs."""
 
 import argparse
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -89,11 +88,12 @@ def measure(context: Context, batches: list[int], with_sglang: bool) -> dict[str
     with mylib.init(name="bench", max_bytes=largest) as comm:
         times = {
             (width, tokens): race(tokens, width, peers, compiled)
-            for width, tokens in itertools.product(WIDTHS, batches)
+            for tokens in common.compiling_for(batches)
+            for width in WIDTHS
         }
         comm.check()
     hung = sorted(form for peer in peers.values() for form in peer.hung)
-    return {"where": common.where(context), "times": times, "hung": hung}
+    return {"where": common.where(context), "times": dict(sorted(times.items())), "hung": hung}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,6 @@ quantization: bfloat16, with linear scales, in CUDA graphs."""
 
 import argparse
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -61,9 +60,13 @@ def measure(context: Context, batches: list[int]) -> dict[str, Any]:
     compiled = torch.compile(quantize, dynamic=False, fullgraph=True)
     # max_bytes is raised, so that every size runs on the custom kernels.
     with mylib.init(name="bench", max_bytes=2 * WIDTH * max(batches)) as comm:
-        times = {at: race(*at, compiled) for at in itertools.product(FORMATS, batches)}
+        times = {
+            (format, tokens): race(format, tokens, compiled)
+            for tokens in common.compiling_for(batches)
+            for format in FORMATS
+        }
         comm.check()
-    return {"where": common.where(context), "times": times}
+    return {"where": common.where(context), "times": dict(sorted(times.items()))}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -54,7 +54,9 @@ MODELS = {
         **_HEADS,
     ),
 }
-PROMPT, STEPS, PREFILL, ROUNDS = 16, 64, 256, 7
+PROMPT, STEPS, PREFILL = 16, 64, 256
+# A prefill is one step, and so varies more than the many steps of a decoding do.
+ROUNDS, PREFILL_ROUNDS = 7, 40
 SMALL_BATCHES, TARGET, LIMIT = (1, 8), 1.1, 0.97
 
 
@@ -137,9 +139,11 @@ def rates_of(engine: Any, batches: list[int]) -> list[float]:
         engine.generate([{"prompt_token_ids": each} for each in ids], sampling, use_tqdm=False)
         return time.perf_counter() - began
 
-    def typical(*work: int) -> float:
+    def typical(batch: int, length: int, new_tokens: int) -> float:
+        rounds = ROUNDS if new_tokens > 1 else PREFILL_ROUNDS
         # The first round only warms up.
-        return statistics.median([seconds(*work) for _ in range(ROUNDS + 1)][1:])
+        times = [seconds(batch, length, new_tokens) for _ in range(rounds + 1)]
+        return statistics.median(times[1:])
 
     def rate_on_gpu(batch: int) -> float:
         """Counts only the graph of a decode step, on the rank that was last to start it."""
@@ -195,6 +199,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="dense",
         help="dense or experts, which have random weights, or any model that vLLM can load",
     )
+    parser.add_argument("--layers", type=int, help="of dense or experts, which have 16 and 8")
     parser.add_argument("--tensor-parallel-size", type=int, default=2)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument(
@@ -203,7 +208,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(
-    model: str, tensor_parallel_size: int, batches: list[int], options: dict[str, Any]
+    model: str,
+    layers: int | None,
+    tensor_parallel_size: int,
+    batches: list[int],
+    options: dict[str, Any],
 ) -> None:
     if not importlib.util.find_spec("vllm"):
         sys.exit(
@@ -211,6 +220,10 @@ def main(
         )
     if tensor_parallel_size < 2 or min(batches) < 1:
         sys.exit("The tensor-parallel size must be at least 2, and each batch at least 1.")
+    if layers is not None:
+        if model not in MODELS or layers < 1:
+            sys.exit("--layers must be at least 1, and applies only to dense and experts.")
+        MODELS[model].num_hidden_layers = layers
     with tempfile.TemporaryDirectory() as folder:
         defaults = {
             "model": model,
