@@ -51,8 +51,12 @@ class LargeBatchPass(InductorPass):
     def __call__(self, graph: Graph) -> None:
         for node in [node for node in graph.nodes if node.target is operators.local_linear]:
             input, weight, bias = node.args
+            width = value(weight).shape[1]
+            can_restore_shape = value(input).dim() == 2 or sizes_like(graph, input) is not None
+            if not (isinstance(width, int) and can_restore_shape):
+                continue
             with graph.inserting_before(node):
-                rows = add_call(graph, aten.reshape.default, input, [-1, value(weight).shape[1]])
+                rows = add_call(graph, aten.reshape.default, input, [-1, width])
                 factors = rows, add_call(graph, aten.permute.default, weight, [1, 0])
                 if bias is None:
                     product = add_call(graph, aten.mm.default, *factors)

@@ -150,6 +150,26 @@ def test_small_batches_run_on_our_linear_operators(ctx, case):
 
 
 @on_two_ranks
+def test_a_large_batch_gets_torchs_gemm_if_its_shape_can_be_named(ctx):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from _mylib_vllm import operators, passes
+
+    x, *layer = (reference.random(shape).to(ctx.device) for shape in [(3, 40, 16), (8, 16), (8,)])
+
+    def products(linear, x):
+        return [linear(each, *layer) for each in (x[0], x[1:, 1:])]
+
+    ours = functools.partial(products, operators.local_linear)
+    traced = make_fx(lambda x: ours(x), tracing_mode="symbolic", _allow_non_fake_inputs=True)(x)
+    passes.LargeBatchPass()(traced.graph)
+    traced.recompile()
+    targets = [node.target for node in traced.graph.nodes]
+    assert targets.count(torch.ops.aten.addmm.default) == targets.count(operators.local_linear) == 1
+    torch.testing.assert_close(traced(x), products(functional.linear, x))
+
+
+@on_two_ranks
 def test_fused_calls_above_the_limit_are_summed_by_vllm(ctx):
     from _mylib_vllm.communicator import VllmCommunicator
 
