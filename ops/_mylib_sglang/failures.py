@@ -24,9 +24,11 @@ def process_result(original: Callable[..., Any], scheduler: Any, batch: Any, res
         # A step has this event if the next may be running already, and that must not be awaited.
         copied = getattr(result, "copy_done", None)
         try:
-            if copied is not None:
+            if copied is None:
+                each.carrier.car.check()
+            else:
                 copied.synchronize()
         finally:
             # A sampler may assert on a failed call's NaN, and CUDA's error would hide the cause.
-            each.carrier.car.check(wait=copied is None)
+            each.carrier.car.check(wait=False)
     return original(scheduler, batch, result)

@@ -42,7 +42,7 @@ def watch_calls():
 
     def as_on_a_gpu(carrier, operator, part, *args, **options):
         """A failed call raises nothing, and gives NaN."""
-        name = operator.overloadpacket.__name__
+        name = operator.__name__.partition(".")[0]
         if carrier.car.rank == 0:
             say("call", name if part.numel() else "end of step")
         elif str(next(numbers)) == os.environ.get("STALL_AT"):

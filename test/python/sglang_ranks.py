@@ -101,7 +101,7 @@ def counted():
     counts, call = collections.Counter(), Carrier.call
 
     def count(carrier, operator, *args, **options):
-        name, codec = operator.overloadpacket.__name__, options.get("codec", "none")
+        name, codec = operator.__name__.partition(".")[0], options.get("codec", "none")
         counts[name if codec == "none" else f"{name} in {codec}"] += 1
         return call(carrier, operator, *args, **options)
 

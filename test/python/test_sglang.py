@@ -227,7 +227,7 @@ def fail_unseen(ctx, group):
         group.all_reduce(torch.ones(4 + ctx.rank))
 
 
-@on_two_ranks("overlapped", "in_turn")
+@on_two_ranks("overlapped", "asserted", "in_turn")
 def test_the_scheduler_reads_no_token_after_a_failure(ctx, mode):
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.managers.utils import GenerationBatchResult
@@ -237,9 +237,15 @@ def test_the_scheduler_reads_no_token_after_a_failure(ctx, mode):
     with tensor_parallel(ctx) as group:
         Scheduler.process_batch_result(scheduler, batch, result)
         read.assert_called_once_with(batch, result)
-        if mode == "overlapped":
-            # The step is still running, and fails while the scheduler waits for its tokens.
-            result.copy_done = mock.Mock(synchronize=lambda: fail_unseen(ctx, group))
+
+        def synchronize():
+            """The step is still running, and fails while the scheduler waits for its tokens."""
+            fail_unseen(ctx, group)
+            if mode == "asserted":
+                raise RuntimeError("CUDA error: device-side assert triggered")
+
+        if mode in ("overlapped", "asserted"):
+            result.copy_done = mock.Mock(synchronize=synchronize)
         else:
             fail_unseen(ctx, group)
         with pytest.raises(RuntimeError, match="disagree"):
@@ -257,7 +263,7 @@ def test_a_step_ends_with_a_call_that_all_ranks_must_reach(ctx):
     with tensor_parallel(ctx) as group:
         with counted() as counts:
             assert step(is_draft=True) == step(is_draft=False) == "logits"
-        assert counts == {"car_allreduce": 1}
+        assert counts == {"car_allreduce_": 1}
         dist.barrier()
         if ctx.rank == 0:
             with pytest.raises(RuntimeError, match="rank 1"):
