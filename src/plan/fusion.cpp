@@ -2,7 +2,7 @@
 
 namespace car {
 
-// The rule was fitted under MPS. Both forms send the same bytes and give the same bits.
+// The rule was fitted under MPS. Both forms give the same bits.
 //
 // Fusing saves a launch, and a pass over the sums. But it leaves the norm to the allreduce's few
 // blocks, which stop loading while they add up a row. The more ranks there are, the more rows each
