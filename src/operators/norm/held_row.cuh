@@ -83,6 +83,7 @@ class HeldRow {
 
  private:
   __device__ __forceinline__ static Pack loadIf(bool wanted, const std::byte* tensor, int64_t at) {
+    // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): a null tensor is never wanted.
     return std::bit_cast<Pack>(loadNowIf(wanted, reinterpret_cast<const Vector*>(tensor) + at));
   }
 
