@@ -50,13 +50,6 @@ void NormedExperts::queueOnGpu(const GpuCall& on) const {
   CudaCompute compute(on.stream);
   ExpertTask::Copies copies;
   const FlatExperts flat = experts.flatten(compute, on.memory, copies);
-  if (!isFused(norm, on)) {
-    withFlatNorm(norm, on, [&](const FlatNorm& rows) {
-      sumExperts(on, flat, norm.sum);
-      normalizeOnGpu(on.group, rows, on.stream);
-    });
-    return;
-  }
   if (canFuse(flat, norm.sum) && isOnePlainKernel(norm, on)) {
     queueWithKernel(norm, on, [&](const FusedCall& call, const FlatNorm& rows) {
       if (!fusedExpertNorm(call, flat, rows)) {
@@ -64,6 +57,13 @@ void NormedExperts::queueOnGpu(const GpuCall& on) const {
         fusedNorm(call, rows, NormOutputs::of(rows));
       }
     });
+    return;
+  }
+  if (!isFused(norm, on)) {
+    NormCopies normCopies;
+    const FlatNorm rows = flatten(norm.task, on, normCopies);
+    sumExperts(on, flat, norm.sum);
+    normalizeOnGpu(on.group, rows, on.stream);
     return;
   }
   NormedAllreduce staged = norm;

@@ -24,8 +24,30 @@ FlatNorm shapeOf(const NormTask& task) {
   return norm;
 }
 
-// `copies` keeps any inputs that had to be copied.
-FlatNorm flatten(const NormTask& task, const GpuCall& on, std::array<Borrowed, 3>& copies) {
+// The result area holds a slice, which is half a chunk between two ranks.
+int64_t mostRowsOfKernel(const FlatNorm& norm) {
+  return static_cast<int64_t>(kChunkBytes / elementBytes(norm.dtype)) / norm.width / 2 * 2;
+}
+
+template <class Kernel>
+void fuse(const GpuCall& on, const Allreduce& sum, const FlatNorm& norm, const Kernel& kernel) {
+  const Method method = rowOf(sum.schedule.method).forRows.value_or(sum.schedule.method);
+  CudaCompute compute(on.stream);
+  const int64_t most = mostRowsOfKernel(norm);
+  on.awaitPeersInBackground();
+  for (int64_t first = 0; first < norm.rows; first += most) {
+    const FlatNorm part = norm.part(first, std::min(most, norm.rows - first));
+    const Chunk chunk =
+        openChunk(sum, first * norm.width, part.rows * norm.width, compute, on.resources.scratch);
+    FusedCall fused = fusedCallOf(on, chunk, method);
+    fused.task.isPushed = sum.isPushed;
+    kernel(fused, part, first + most >= norm.rows ? NormOutputs::of(norm) : NormOutputs{});
+  }
+}
+
+}  // namespace
+
+FlatNorm flatten(const NormTask& task, const GpuCall& on, NormCopies& copies) {
   CudaCompute compute(on.stream);
   auto flat = [&, used = 0](const Layout& tensor, size_t alignment) mutable {
     return (copies.at(used++) = flattened(tensor, compute, on.memory, alignment)).get();
@@ -52,29 +74,6 @@ FlatNorm flatten(const NormTask& task, const GpuCall& on, std::array<Borrowed, 3
   }
   return norm;
 }
-
-// The result area holds a slice, which is half a chunk between two ranks.
-int64_t mostRowsOfKernel(const FlatNorm& norm) {
-  return static_cast<int64_t>(kChunkBytes / elementBytes(norm.dtype)) / norm.width / 2 * 2;
-}
-
-template <class Kernel>
-void fuse(const GpuCall& on, const Allreduce& sum, const FlatNorm& norm, const Kernel& kernel) {
-  const Method method = rowOf(sum.schedule.method).forRows.value_or(sum.schedule.method);
-  CudaCompute compute(on.stream);
-  const int64_t most = mostRowsOfKernel(norm);
-  on.awaitPeersInBackground();
-  for (int64_t first = 0; first < norm.rows; first += most) {
-    const FlatNorm part = norm.part(first, std::min(most, norm.rows - first));
-    const Chunk chunk =
-        openChunk(sum, first * norm.width, part.rows * norm.width, compute, on.resources.scratch);
-    FusedCall fused = fusedCallOf(on, chunk, method);
-    fused.task.isPushed = sum.isPushed;
-    kernel(fused, part, first + most >= norm.rows ? NormOutputs::of(norm) : NormOutputs{});
-  }
-}
-
-}  // namespace
 
 FlatNorm FlatNorm::part(int64_t first, int64_t count) const {
   const auto advance = [](auto*& pointer, size_t by) { pointer += pointer != nullptr ? by : 0; };
@@ -132,12 +131,11 @@ bool isOnePlainKernel(const NormedAllreduce& call, const GpuCall& on) {
 
 void queueWithKernel(const NormedAllreduce& call, const GpuCall& on,
                      const std::function<void(const FusedCall&, const FlatNorm&)>& kernel) {
-  withFlatNorm(call, on, [&](const FlatNorm& whole) {
-    fuse(on, call.sum, whole,
-         [&](const FusedCall& sum, const FlatNorm& norm, const NormOutputs& /*poisoned*/) {
-           kernel(sum, norm);
-         });
-  });
+  NormCopies copies;
+  fuse(on, call.sum, flatten(call.task, on, copies),
+       [&](const FusedCall& sum, const FlatNorm& norm, const NormOutputs& /*poisoned*/) {
+         kernel(sum, norm);
+       });
 }
 
 bool isFused(const NormedAllreduce& call, const GpuCall& on) {
@@ -158,26 +156,21 @@ bool holdsRows(const NormedAllreduce& call) {
   return canHoldRows(shapeOf(call.task));
 }
 
-void withFlatNorm(const NormedAllreduce& call, const GpuCall& on,
-                  const std::function<void(const FlatNorm&)>& queue) {
-  std::array<Borrowed, 3> copies;
-  queue(flatten(call.task, on, copies));
-}
-
 void NormedAllreduce::queueWithoutSum(const GpuCall& on) const {
-  withFlatNorm(*this, on, [&](const FlatNorm& norm) { normalizeOnGpu(on.group, norm, on.stream); });
+  NormCopies copies;
+  normalizeOnGpu(on.group, flatten(task, on, copies), on.stream);
 }
 
 void NormedAllreduce::queueOnGpu(const GpuCall& on) const {
   checkForGpu();
-  withFlatNorm(*this, on, [&](const FlatNorm& norm) {
-    if (isFused(*this, on)) {
-      fuse(on, sum, norm, fusedNorm);
-    } else {
-      sum.queueOnGpu(on);
-      normalizeOnGpu(on.group, norm, on.stream);
-    }
-  });
+  NormCopies copies;
+  const FlatNorm norm = flatten(task, on, copies);
+  if (isFused(*this, on)) {
+    fuse(on, sum, norm, fusedNorm);
+  } else {
+    sum.queueOnGpu(on);
+    normalizeOnGpu(on.group, norm, on.stream);
+  }
 }
 
 }  // namespace car

@@ -13,9 +13,10 @@ bool isFused(const NormedAllreduce& call, const GpuCall& on);
 /// Whether the norm, as a step of its own, would hold its rows in registers.
 bool holdsRows(const NormedAllreduce& call);
 
-/// Calls `queue` with the call's tensors, or with dense copies of those that need one.
-void withFlatNorm(const NormedAllreduce& call, const GpuCall& on,
-                  const std::function<void(const FlatNorm&)>& queue);
+using NormCopies = std::array<Borrowed, 3>;
+
+/// `copies` keeps any inputs that had to be copied.
+FlatNorm flatten(const NormTask& task, const GpuCall& on, NormCopies& copies);
 
 /// Whether the call is a single kernel with a plain epilogue, which a fusion may replace.
 bool isOnePlainKernel(const NormedAllreduce& call, const GpuCall& on);

@@ -25,10 +25,10 @@ void QuantizedNorm::queueOnGpu(const GpuCall& on) const {
     return;
   }
   if (holdsRows(norm)) {
-    withFlatNorm(norm, on, [&](const FlatNorm& rows) {
-      norm.sum.queueOnGpu(on);
-      normalizeToBlocks(rows, flat, on.stream);
-    });
+    NormCopies copies;
+    const FlatNorm rows = flatten(norm.task, on, copies);
+    norm.sum.queueOnGpu(on);
+    normalizeToBlocks(rows, flat, on.stream);
     return;
   }
   Borrowed room;

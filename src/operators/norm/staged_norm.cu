@@ -207,13 +207,14 @@ void normalizeOnGpu(const Group& group, const FlatNorm& norm, Stream stream) {
     norm.blockSize == 0 ? launch<heldNormKernel<T, kHeld>>(grid, norm)
                         : launch<heldFp8Kernel<T, kHeld>>(grid, norm, failed);
   });
+  if (isHeld) {
+    return;
+  }
   visit(norm.dtype, [&]<class T>(T /*type*/) {
     if constexpr (constexpr int kLanes = Partial<T>::kLanes; !std::is_integral_v<T>) {
-      if (!isHeld) {
-        norm.width % kLanes == 0 && norm.blockSize % kLanes == 0
-            ? launch<normKernel<T, kLanes>>(grid, norm, failed)
-            : launch<normKernel<T, 1>>(grid, norm, failed);
-      }
+      norm.width % kLanes == 0 && norm.blockSize % kLanes == 0
+          ? launch<normKernel<T, kLanes>>(grid, norm, failed)
+          : launch<normKernel<T, 1>>(grid, norm, failed);
     }
   });
 }
