@@ -49,7 +49,7 @@ class LargeBatchPass(InductorPass):
         return compile_range.start > fusions.SMALL_BATCH
 
     def __call__(self, graph: Graph) -> None:
-        for node in [node for node in graph.nodes if node.target is operators.local_linear]:
+        for node in graph.find_nodes(op="call_function", target=operators.local_linear):
             input, weight, bias = node.args
             width = value(weight).shape[1]
             can_restore_shape = value(input).dim() == 2 or sizes_like(graph, input) is not None
